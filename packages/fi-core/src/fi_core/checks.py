@@ -1,0 +1,39 @@
+"""Argument checks shared by every family. Each error names the argument, what it got and what it needs."""
+
+from collections.abc import Sequence
+
+import torch
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+
+
+def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], *ranks: int) -> torch.Size:
+    """Require a tensor with one of `dtypes` and, if any are given, one of `ranks`. Returns its shape."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a tensor")
+    if value.dtype not in dtypes:
+        raise ValueError(f"{name} has dtype {value.dtype}, but needs {' or '.join(map(str, dtypes))}")
+    shape = value.shape
+    if ranks and len(shape) not in ranks:
+        raise ValueError(f"{name} has shape {tuple(shape)}, but needs {' or '.join(map(str, ranks))} dimensions")
+    return shape
+
+
+def check_shape(name: str, value: object, dtypes: Sequence[torch.dtype], shape: Sequence[int]) -> None:
+    """Require a tensor with one of `dtypes` and exactly `shape`."""
+    if isinstance(value, torch.Tensor) and value.dtype in dtypes and value.shape == shape:
+        return
+    found = check_tensor(name, value, dtypes)
+    if found != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(found)}, but needs {tuple(shape)}")
+
+
+def check_or_allocate(
+    name: str, value: torch.Tensor | None, dtype: torch.dtype, shape: Sequence[int], like: torch.Tensor
+) -> torch.Tensor:
+    """Return the caller's output tensor, checked, or a new one on the device of `like`."""
+    if value is None:
+        return like.new_empty(shape, dtype=dtype)
+    check_shape(name, value, (dtype,), shape)
+    return value

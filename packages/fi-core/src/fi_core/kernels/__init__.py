@@ -1,0 +1,1 @@
+"""Device code that every family's kernels may import."""

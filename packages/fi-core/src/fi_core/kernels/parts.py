@@ -1,0 +1,48 @@
+"""Parts of every Triton kernel: tensor arguments, the early start, and the error record."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from fi_core.jit.spec import argument_code
+
+# The compiler sets the target here. It stays 0 in the interpreter, which has no early launch or inline assembly.
+ARCH = tl.constexpr(0)
+
+
+class Tensor(NamedTuple):
+    """How a kernel receives a `View`. Sizes that the spec fixes are constexpr; strides are 64 bits wide."""
+
+    ptr: Any
+    shape: Any
+    stride: Any
+
+
+@triton.jit
+def at(tensor, indices):
+    """Pointers to `tensor[indices]`, for a tuple of indices that broadcast against each other."""
+    pointer = tensor.ptr
+    for axis in tl.static_range(len(indices)):
+        pointer += tl.cast(indices[axis], tl.int64) * tensor.stride[axis]
+    return pointer
+
+
+@triton.jit
+def wait_for_inputs():
+    """Call this before touching memory. It lets the kernel, and the next one, start while their predecessors run."""
+    if ARCH >= 90:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.constexpr_function
+def _code(argument):
+    return argument_code(argument)
+
+
+@triton.jit
+def report(errors, ARGUMENT: tl.constexpr, is_bad):
+    """If the scalar `is_bad`, record the operator's argument of that name at `errors`, a `Gpu.error_record`."""
+    tl.store(tl.cast(errors, tl.int64).to(tl.pointer_type(tl.int32)), _code(ARGUMENT), is_bad)

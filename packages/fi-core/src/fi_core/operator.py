@@ -1,0 +1,122 @@
+"""An operator: a name, a PyTorch reference for the CPU and a launcher for the GPU."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch.compiler import is_compiling
+
+from fi_core import device_errors
+from fi_core.gpu import gpu_finder
+
+OPERATORS: dict[str, "Operator"] = {}
+_LIBRARY = torch.library.Library("fi", "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+class Call(NamedTuple):
+    operator: "Operator"
+    arguments: dict[str, Any]
+
+
+Observer = Callable[[Call, Callable[[], None]], None]
+_observers: list[Observer] = []
+_inside_observer = ContextVar("inside_observer", default=False)
+
+
+@contextlib.contextmanager
+def observe(observer: Observer) -> Iterator[None]:
+    """Hand each outermost operator call, on any thread, to `observer(call, proceed)`.
+
+    `proceed()` runs the call. An observer that does not call it must write the outputs itself.
+    """
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
+class Operator:
+    """Runs on checked arguments, writes into tensors that its caller made, and returns nothing.
+
+    `launcher(gpu, *arguments)` fixes the signature, and its annotations the `torch.library` schema. The first argument
+    is a tensor, whose device picks the backend. `reference` takes the arguments that it names and returns a value for
+    each name in `writes`; one that it updated in place is not copied again.
+    """
+
+    def __init__(
+        self, name: str, *, reference: Callable[..., Any], launcher: Callable[..., None], writes: Sequence[str]
+    ) -> None:
+        self.name, self.reference, self.launcher, self.writes = name, reference, launcher, tuple(writes)
+        without_gpu = functools.partial(launcher, None)
+        self.parameters = tuple(inspect.signature(without_gpu).parameters)
+        self._reference_parameters = tuple(inspect.signature(reference).parameters)
+
+        without_gpu.__globals__ = launcher.__globals__  # type: ignore[attr-defined]  # infer_schema reads it
+        _LIBRARY.define(name + torch.library.infer_schema(without_gpu, mutates_args=writes))  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(name, self._run_eagerly, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(name, lambda *_: None, "Meta")  # type: ignore[no-untyped-call]
+        self._traceable = getattr(torch.ops.fi, name).default
+        device_errors.register(name, self.parameters)
+        OPERATORS[name] = self
+
+    def __call__(self, *arguments: Any) -> None:
+        if is_compiling():
+            self._traceable(*arguments)
+        elif _observers:
+            self._run_eagerly(*arguments)
+        else:
+            self._run(arguments)
+
+    def expected(self, arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """The reference's value for each tensor that this call writes."""
+        with torch.no_grad():
+            values = self.reference(*(arguments[name] for name in self._reference_parameters))
+        pairs = zip(self.writes, values if isinstance(values, tuple) else (values,), strict=True)
+        return {name: value for name, value in pairs if arguments[name] is not None}
+
+    def _run_eagerly(self, *arguments: Any) -> None:
+        proceed = functools.partial(self._run, arguments)
+        if _inside_observer.get():
+            return proceed()
+        call = Call(self, self._by_name(arguments))
+        for observer in _observers:
+            proceed = functools.partial(observer, call, proceed)
+        token = _inside_observer.set(True)
+        try:
+            proceed()
+        finally:
+            _inside_observer.reset(token)
+
+    def _run(self, arguments: tuple[Any, ...]) -> None:
+        gpu = gpu_finder.get()(arguments[0])
+        if gpu is None:
+            return self._run_reference(self._by_name(arguments))
+        try:
+            self.launcher(gpu, *arguments)
+        except ValueError:
+            # Compiled launchers refuse mixed devices at no cost in Python; only the wording is added here.
+            self._check_one_device(self._by_name(arguments))
+            raise
+
+    def _run_reference(self, arguments: dict[str, Any]) -> None:
+        device = self._check_one_device(arguments)
+        if device.type == "meta":
+            return
+        for name, value in self.expected(arguments).items():
+            if value is not arguments[name]:
+                arguments[name].detach().copy_(value)
+
+    def _by_name(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        return dict(zip(self.parameters, arguments, strict=True))
+
+    def _check_one_device(self, arguments: dict[str, Any]) -> torch.device:
+        (first, device), *others = ((n, x.device) for n, x in arguments.items() if isinstance(x, torch.Tensor))
+        for name, other in others:
+            if other != device:
+                raise ValueError(f"{self.name}: {name} is on {other}, but must be on {device} with {first}")
+        return device
