@@ -1,0 +1,101 @@
+import importlib
+import subprocess
+import sys
+import tomllib
+import zipfile
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = sorted(file.parent for file in ROOT.glob("packages/*/pyproject.toml"))
+TOOLS = sorted(file.parent for file in ROOT.glob("tools/*/pyproject.toml"))
+PUBLIC_MODULES = [*(package.name.replace("-", "_") for package in PACKAGES), "fi_core.ops"]
+each_package = pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
+
+
+def project(folder):
+    return tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+
+
+def version(name):
+    return importlib.import_module(name.replace("-", "_")).__version__
+
+
+def entry_points(folder):
+    groups = project(folder).get("entry-points", {})
+    return {EntryPoint(name, value, group) for group, entries in groups.items() for name, value in entries.items()}
+
+
+def sources(package):
+    files = (file for file in (package / "src").rglob("*") if file.suffix in (".py", ".j2", ".typed"))
+    return {file.relative_to(package / "src").as_posix() for file in files}
+
+
+def wheel_contents(folder, destination):
+    pytest.importorskip("hatchling")
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", destination], cwd=folder, check=True
+    )
+    [wheel] = destination.glob("*-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        return {name for name in archive.namelist() if ".dist-info/" not in name}
+
+
+def test_the_bundle_repeats_its_packages_metadata():
+    bundle, members = project(ROOT), list(map(project, PACKAGES))
+    needed = {line for member in members for line in member["dependencies"] if not line.startswith("fi-")}
+    assert set(bundle["dependencies"]) == needed
+    assert entry_points(ROOT) == set().union(*map(entry_points, PACKAGES))
+    assert {member["requires-python"] for member in members} == {bundle["requires-python"]}
+    scripts = {name: target for member in members for name, target in member.get("scripts", {}).items()}
+    assert set(bundle["scripts"].values()) == set(scripts.values())
+    assert not bundle["scripts"].keys() & scripts.keys()
+
+
+def test_every_pin_on_a_sibling_admits_its_version():
+    requirements = [Requirement(line) for folder in PACKAGES + TOOLS for line in project(folder)["dependencies"]]
+    pins = [requirement for requirement in requirements if requirement.name.startswith("fi-")]
+    assert pins
+    assert [str(pin) for pin in pins if not pin.specifier.contains(version(pin.name), prereleases=True)] == []
+
+
+@each_package
+def test_the_changelog_has_this_version(package):
+    assert f"## {version(package.name)}\n" in (package / "CHANGELOG.md").read_text()
+
+
+def test_entry_points_load():
+    assert all(entry_point.load() for entry_point in entry_points(ROOT))
+
+
+@each_package
+def test_a_wheel_holds_every_source_and_nothing_else(package, tmp_path):
+    contents = wheel_contents(package, tmp_path)
+    assert contents == sources(package)
+    assert f"{package.name.replace('-', '_')}/py.typed" in contents
+
+
+def test_the_bundles_wheel_holds_every_package_in_its_private_folder(tmp_path):
+    folder = (ROOT / "tools/fi_suite.pth").read_text().strip()
+    expected = {f"{folder}/{name}" for package in PACKAGES for name in sources(package)}
+    assert wheel_contents(ROOT, tmp_path) == expected | {"fi_suite.pth"}
+
+
+@pytest.mark.parametrize("name", PUBLIC_MODULES)
+def test_every_public_name_imports(name):
+    module = importlib.import_module(name)
+    assert module.__all__
+    assert [public for public in module.__all__ if not hasattr(module, public)] == []
+
+
+def test_importing_loads_no_compiler_and_leaves_cuda_alone():
+    script = f"""
+import sys, torch
+before = set(sys.modules)
+import {", ".join(PUBLIC_MODULES)}
+print(sorted({{"triton", "cutlass", "tvm_ffi"}} & (set(sys.modules) - before)), torch.cuda.is_initialized())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[] False"
