@@ -29,4 +29,5 @@ def card_of(device: torch.device | str | int) -> Card:
     found = torch.cuda.get_device_properties(device)
     if found.major < 8:
         raise RuntimeError(f"{found.name} has compute capability {found.major}.{found.minor}; kernels need 8.0 or more")
-    return Card(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)
+    shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(10 * found.major + found.minor, found.multi_processor_count, shared_bytes)

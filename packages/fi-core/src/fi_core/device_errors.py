@@ -5,15 +5,20 @@ Each operator owns one word. A kernel stores the code of the offending argument'
 
 import ctypes
 import functools
+import threading
 from collections.abc import Sequence
 
 import torch
 
+from fi_core import cudart
 from fi_core.jit.spec import argument_code
 
 _CAPACITY = 256
 _CLEAN = bytes(4 * _CAPACITY)
+_Record = ctypes.c_int32 * _CAPACITY
 _parameters: dict[str, Sequence[str]] = {}
+_record: "ctypes.Array[ctypes.c_int32] | None" = None
+_allocating = threading.Lock()
 
 
 def register(operator: str, parameters: Sequence[str]) -> None:
@@ -23,14 +28,15 @@ def register(operator: str, parameters: Sequence[str]) -> None:
 
 
 @functools.cache
-def _record() -> torch.Tensor:
-    with torch.inference_mode(False):  # the record outlives the mode of its first caller
-        return torch.zeros(_CAPACITY, dtype=torch.int32, device="cpu", pin_memory=torch.cuda.is_available())
-
-
-@functools.cache
 def address_of(operator: str) -> int:
-    return _record().data_ptr() + 4 * list(_parameters).index(operator)
+    """Where the kernels of `operator` report. The first call makes the record."""
+    global _record
+    with _allocating:
+        if _record is None:
+            # Without a GPU, only Triton's interpreter writes to it.
+            pinned = torch.cuda.is_available()
+            _record = _Record.from_address(cudart.allocate_pinned(len(_CLEAN))) if pinned else _Record()
+    return ctypes.addressof(_record) + 4 * list(_parameters).index(operator)
 
 
 def check_errors(*, wait: bool = False) -> None:
@@ -38,9 +44,7 @@ def check_errors(*, wait: bool = False) -> None:
 
     Only kernels that have already run are seen, unless `wait` is set, which waits for the current device first.
     """
-    if not address_of.cache_info().currsize:
-        return
-    if not wait and ctypes.string_at(_record().data_ptr(), len(_CLEAN)) == _CLEAN:
+    if _record is None or (not wait and bytes(_record) == _CLEAN):
         return
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         if torch.cuda.is_current_stream_capturing():
@@ -48,10 +52,11 @@ def check_errors(*, wait: bool = False) -> None:
         if wait:
             torch.cuda.synchronize()
     faults = []
-    for slot, ((operator, parameters), code) in enumerate(zip(_parameters.items(), _record().tolist(), strict=False)):
-        if code:
-            _record()[slot] = 0
-            faults += [f"{operator}: {name}" for name in parameters if argument_code(name) == code]
+    for slot, (operator, parameters) in enumerate(_parameters.items()):
+        if code := _record[slot]:
+            _record[slot] = 0
+            names = (name for name in parameters if argument_code(name) == code)
+            faults.append(f"{operator}: {next(names, 'one of its arguments')}")
     if faults:
         raise ValueError(
             f"an earlier call met an index out of range on the device ({', '.join(faults)}); "

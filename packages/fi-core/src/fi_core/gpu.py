@@ -101,7 +101,12 @@ class _DryRun(_Recorder):
             self._note(spec.without_alignment(misaligned))
 
     def has(self, spec: Spec) -> bool:
-        return builder.find(spec) is not None or builder.import_failure("cutlass.cute") is None
+        failure = None if builder.find(spec) else builder.import_failure("cutlass.cute")
+        if failure:
+            _warn_of_general_kernels(failure)
+        return not failure
+
+    error_record = staticmethod(functools.cache(lambda operator: 0))  # a real one would start CUDA
 
 
 @functools.cache

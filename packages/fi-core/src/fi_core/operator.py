@@ -74,7 +74,7 @@ class Operator:
 
     def expected(self, arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
         """The reference's value for each tensor that this call writes."""
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             values = self.reference(*(arguments[name] for name in self._reference_parameters))
         pairs = zip(self.writes, values if isinstance(values, tuple) else (values,), strict=True)
         return {name: value for name, value in pairs if arguments[name] is not None}
@@ -98,7 +98,7 @@ class Operator:
             return self._run_reference(self._by_name(arguments))
         try:
             self.launcher(gpu, *arguments)
-        except ValueError:
+        except (ValueError, TypeError, RuntimeError):
             # Compiled launchers refuse mixed devices at no cost in Python; only the wording is added here.
             self._check_one_device(self._by_name(arguments))
             raise

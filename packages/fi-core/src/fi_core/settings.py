@@ -28,7 +28,10 @@ def spec_log() -> Path | None:
 
 
 def build_jobs() -> int:
-    return int(_read("MAX_JOBS") or len(os.sched_getaffinity(0)))
+    jobs = _read("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if not jobs.isdecimal():
+        raise ValueError(f"MAX_JOBS is {jobs!r}, but must be a whole number")
+    return int(jobs)
 
 
 def c_compiler() -> list[str]:

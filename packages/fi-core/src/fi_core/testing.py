@@ -35,7 +35,7 @@ def error_ratio(actual: torch.Tensor, exact: torch.Tensor, baseline: torch.Tenso
     actual, exact, finite = actual.double(), exact.double(), rounded.isfinite()
     if not torch.where(finite, actual.isfinite(), (actual == rounded) | (actual.isnan() & rounded.isnan())).all():
         return torch.inf
-    error, usual, size = (torch.atleast_1d(x.where(finite, 0).abs()) for x in (actual - exact, baseline - exact, exact))
+    error, usual, size = (x.where(finite, 0).abs() for x in (actual - exact, baseline - exact, exact))
     usual, size = usual.nan_to_num(0, 0), size.clamp(min=limits.smallest_normal)
     worst = error.amax(-1) / (2 * usual.amax(-1) + step * size.amax(-1))
     overall = error.norm() / (2 * usual.norm() + step / 4 * size.norm())

@@ -24,6 +24,10 @@ class KernelUnavailableError(RuntimeError):
     """A kernel is in no cache or bundle, and may not or could not be built."""
 
 
+class _UnwritableError(OSError):
+    """The folder for the entries is read-only, full or not a folder."""
+
+
 def find(spec: Spec) -> cache.Entry | None:
     name = cache.entry_name(spec)
     folders = (*settings.bundle_folders(), settings.cache_folder(), *(Path(x.name) for x in _overflow.values()))
@@ -53,18 +57,18 @@ def build(specs: Iterable[Spec], bundle: str | os.PathLike[str] | None = None) -
 
 def _build_into_cache(specs: list[Spec]) -> None:
     if settings.jit_disabled():
-        names = ", ".join(f"{spec.name} (sm_{spec.arch})" for spec in specs)
         options = " ".join(f"--spec {shlex.quote(spec.json)}" for spec in specs)
         raise KernelUnavailableError(
-            f"FLASHINFER_DISABLE_JIT is set, and no cache or bundle has the kernel {names}. Build it on any machine "
-            f"with\n  fi-core build --bundle FOLDER {options}\nand name FOLDER in FI_CORE_BUNDLES. To list all that a "
-            "program needs, run it once with JIT on and FI_CORE_RECORD_SPECS=FILE, then `fi-core build --specs FILE`."
+            f"FLASHINFER_DISABLE_JIT is set, and no cache or bundle has the kernel {_names(specs)}. "
+            f"Build it on any machine with\n  fi-core build --bundle FOLDER {options}\n"
+            "and name FOLDER in FI_CORE_BUNDLES. To build all that a program needs, run it once with JIT on and "
+            "FI_CORE_RECORD_SPECS=FILE, then `fi-core build --bundle FOLDER --specs FILE`."
         )
     folder = settings.cache_folder()
     if folder not in _overflow:
         try:
             return _run_workers(specs, folder)
-        except OSError as error:
+        except _UnwritableError as error:
             remedy = "Kernels will be built again by each process; set FLASHINFER_WORKSPACE_BASE to a writable folder."
             warnings.warn(f"{error}. {remedy}", RuntimeWarning, stacklevel=1)
             _overflow[folder] = tempfile.TemporaryDirectory(prefix="fi-core-")
@@ -76,12 +80,11 @@ def _run_workers(specs: list[Spec], folder: Path) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
-    with (
-        tempfile.TemporaryDirectory(prefix="fi-build-") as work,
-        Progress(
-            console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False
-        ) as progress,
-    ):
+    console = Console(stderr=True)
+    progress = Progress(
+        console=console, disable=not console.is_terminal, transient=True, redirect_stdout=False, redirect_stderr=False
+    )
+    with tempfile.TemporaryDirectory(prefix="fi-build-") as work, progress:
         # CuTe DSL kernels take longest, so they start first.
         jobs = {Path(work, str(i)): spec for i, spec in enumerate(sorted(specs, key=lambda spec: spec.compiler))}
         for job, spec in jobs.items():
@@ -97,13 +100,24 @@ def _run_workers(specs: list[Spec], folder: Path) -> None:
         with subprocess.Popen(command, cwd=work, env=environment, stdout=subprocess.PIPE, text=True) as process:
             for line in process.stdout or ():
                 progress.advance(task, line.startswith(_PROGRESS))
+        _raise_failures(jobs, folder)
 
-        for job, spec in jobs.items():
-            if (job / "unwritable").exists():
-                raise OSError(f"cannot write kernels to {folder}: {(job / 'unwritable').read_text()}")
-            if not (job / "done").exists():
-                log = (job / "log").read_text(errors="replace") if (job / "log").exists() else "the build was stopped"
-                raise KernelUnavailableError(f"building {spec.name} for sm_{spec.arch} failed:\n{log[-4000:]}")
+
+def _raise_failures(jobs: dict[Path, Spec], folder: Path) -> None:
+    for job in jobs:
+        if (job / "unwritable").exists():
+            raise _UnwritableError(f"cannot write kernels to {folder}: {(job / 'unwritable').read_text()}")
+    if failed := [job for job in jobs if not (job / "done").exists()]:
+        log = failed[0] / "log"
+        reason = log.read_text(errors="replace").strip()[-4000:] if log.exists() else ""
+        raise KernelUnavailableError(
+            f"building {_names(jobs[job] for job in failed)} failed; `fi-core doctor` tests the compilers.\n"
+            + (reason or "The compiler crashed or was killed.")
+        )
+
+
+def _names(specs: Iterable[Spec]) -> str:
+    return ", ".join(dict.fromkeys(f"{spec.name} (sm_{spec.arch})" for spec in specs))
 
 
 def _worker_environment() -> dict[str, str]:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import platform
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from fi_core.jit.spec import Spec
 LIBRARY = "kernel.so"
 MANIFEST = "entry.json"
 LOCKS = ".locks"
+# An entry, or with a leading dot one that is still being written.
+_OUR_NAME = re.compile(r"\.?\w+-sm\d+-[0-9a-f]{24}")
 # Build flags live in these files.
 _RECIPES = {"triton": ("triton_compiler.py", "launcher.c.j2", "worker.py"), "cute": ("cute_compiler.py", "worker.py")}
 
@@ -24,6 +27,7 @@ class Entry:
     compiler_version: str
     registers: int
     spilled_bytes: int
+    shared_bytes: int | None  # for each block; None where the compiler does not tell
 
     @property
     def library(self) -> Path:
@@ -51,7 +55,7 @@ def read(folder: Path) -> Entry | None:
         return None
 
 
-def publish(folder: Path, library: Path, spec: Spec, **build: str | int) -> None:
+def publish(folder: Path, library: Path, spec: Spec, **build: str | int | None) -> None:
     """Make the entry appear whole or not at all. The caller holds the entry's lock."""
     staging = folder.with_name(f".{folder.name}")
     try:
@@ -62,3 +66,18 @@ def publish(folder: Path, library: Path, spec: Spec, **build: str | int) -> None
         staging.rename(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def entry_folders(folder: Path) -> list[Path]:
+    """The folders that builds have made in a cache or bundle, whole or not."""
+    return sorted(path for path in folder.glob("*") if _OUR_NAME.fullmatch(path.name) and not path.is_symlink())
+
+
+def clear(folder: Path) -> int:
+    """Remove what builds have put in `folder`, and nothing else. Returns the number of entries."""
+    entries = [path for path in entry_folders(folder) if path.is_dir()]
+    for path in entries:
+        shutil.rmtree(path)
+    for lock in entry_folders(folder / LOCKS):
+        lock.unlink(missing_ok=True)
+    return len(entries)

@@ -30,8 +30,8 @@ def _stand_in(kind: Argument) -> Any:
     return cute.runtime.make_fake_tensor(dtype, shape, strides, assumed_align=16)
 
 
-def compile_kernel(spec: Spec, cubin: Path) -> list[str]:
-    """Write the machine code to `cubin`, and return the C compiler's inputs for the library."""
+def compile_kernel(spec: Spec, cubin: Path) -> tuple[list[str], int | None]:
+    """Write the machine code to `cubin`. Returns the C compiler's inputs, and a block's shared bytes if known."""
     kernel = getattr(importlib.import_module(spec.module), spec.name)(**spec.constants)
     grid = [cutlass.Int32(1) for _ in range(3)]
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
@@ -41,4 +41,4 @@ def compile_kernel(spec: Spec, cubin: Path) -> list[str]:
     next(Path().glob("*.cubin")).rename(cubin)
     # One copy ships for each CUDA version installed; all call only what CUDA 12 and 13 share.
     runtime = max(Path(cutlass.__file__).parents[2].glob("cu*/lib/libcuda_dialect_runtime_static.a"))
-    return ["kernel.o", str(runtime)]
+    return ["kernel.o", str(runtime)], None

@@ -1,9 +1,9 @@
 """The files that a kernel is made from, found without importing any of them."""
 
 import ast
+import functools
 import importlib.util
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 # Their versions are recorded in an entry, not in its key, so that a bundle works where they are missing.
@@ -22,13 +22,16 @@ def _file_of(module: str) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def _imports(module: str, source: bytes) -> Iterator[str]:
+@functools.cache
+def _imports(module: str, source: bytes) -> list[str]:
+    names: list[str] = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             origin = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
-            yield from (origin, *(f"{origin}.{alias.name}" for alias in node.names))
+            names += (origin, *(f"{origin}.{alias.name}" for alias in node.names))
+    return names
 
 
 def sources_of(module: str) -> dict[str, bytes]:

@@ -54,14 +54,14 @@ def _source(spec: Spec) -> Any:
     return triton.compiler.ASTSource(kernel, signature, constants, attributes)
 
 
-def compile_kernel(spec: Spec, cubin: Path) -> list[str]:
-    """Write the machine code to `cubin`, and return the C compiler's inputs for the library."""
+def compile_kernel(spec: Spec, cubin: Path) -> tuple[list[str], int | None]:
+    """Write the machine code to `cubin`. Returns the C compiler's inputs, and a block's shared bytes if known."""
     parts.ARCH = triton.language.constexpr(spec.arch)
     triton.knobs.cache.dir = str(Path("triton").absolute())
     options = {"enable_fp_fusion": True, **spec.options}
     compiled = triton.compile(_source(spec), target=GPUTarget("cuda", spec.arch, 32), options=options)
-    if compiled.metadata.global_scratch_size:
-        raise TypeError(f"{spec.name} needs Triton's global scratch, which the launcher does not supply")
+    if compiled.metadata.global_scratch_size or compiled.metadata.num_ctas > 1:
+        raise TypeError(f"{spec.name} needs Triton's global scratch or clusters, which the launcher does not supply")
     cubin.write_bytes(compiled.asm["cubin"])
 
     template = jinja2.Template(Path(__file__).with_name("launcher.c.j2").read_text(), undefined=jinja2.StrictUndefined)
@@ -76,4 +76,5 @@ def compile_kernel(spec: Spec, cubin: Path) -> list[str]:
     )
     Path("launcher.c").write_text(launcher)
     cuda_headers = Path(triton.__file__).parent / "backends/nvidia/include"
-    return ["launcher.c", *(f"-I{path}" for path in (*tvm_ffi.libinfo.include_paths(), cuda_headers))]
+    includes = [f"-I{path}" for path in (*tvm_ffi.libinfo.include_paths(), cuda_headers)]
+    return ["launcher.c", *includes], compiled.metadata.shared

@@ -46,8 +46,8 @@ def resources(cubin: Path) -> dict[str, int]:
     assert triton and triton.origin
     tool = Path(triton.origin).parent / "backends/nvidia/bin/cuobjdump"
     report = subprocess.run([tool, "-res-usage", cubin], check=True, capture_output=True, text=True).stdout
-    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", report)[0]
-    return {"registers": int(registers), "spilled_bytes": int(stack)}
+    fields = {"registers": "REG", "spilled_bytes": "STACK"}
+    return {name: max(map(int, re.findall(rf"\b{label}:(\d+)", report))) for name, label in fields.items()}
 
 
 def main(folder: Path) -> None:
@@ -70,11 +70,13 @@ def main(folder: Path) -> None:
     if cache.read(entry) is None:
         compiler = importlib.import_module(f"fi_core.jit.{spec.compiler}_compiler")
         cubin, library = Path("kernel.cubin"), Path(cache.LIBRARY)
-        inputs = compiler.compile_kernel(spec, cubin)
+        inputs, shared_bytes = compiler.compile_kernel(spec, cubin)
         subprocess.run([*settings.c_compiler(), "-O2", "-shared", "-fPIC", "-s", "-o", library, *inputs], check=True)
         facts = resources(cubin)
+        if cache.entry_name(spec) != entry.name:
+            sys.exit("the kernel's source changed during the build; run it again")
         with writing():
-            cache.publish(entry, library, spec, compiler_version=compiler.VERSION, **facts)
+            cache.publish(entry, library, spec, compiler_version=compiler.VERSION, shared_bytes=shared_bytes, **facts)
     lock.release()
     Path("done").touch()
 
