@@ -1,0 +1,1 @@
+"""FlashInfer's attention signatures, translated to `attention` and `Batch`."""

@@ -1,0 +1,128 @@
+"""The index tables of a plan: checking them, and bringing them to the device without waiting for it.
+
+A plan runs at every step of an engine, so the checks keep to NumPy's cheapest calls: `argmin` and `count_nonzero` cost
+a fifth of `min` and `any` on short arrays.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fi_attention.gqa.batch import Batch
+from fi_core.checks import INDICES, check_tensor
+
+# Tables, and the caller's names for them, travel in the order of `Batch`. One that a wrapper lacks has no name.
+Q_INDPTR, KV_INDPTR, PAGE_IDS, LAST_PAGE_LEN = range(4)
+Names = tuple[str, str, str, str]
+Tables = Sequence[torch.Tensor | None]
+HostTables = dict[int, NDArray[Any]]
+
+# The driver stages a pageable copy of up to this size before it returns; a larger one waits for the stream.
+_STAGED_BYTES = 64 * 1024
+
+
+def _check_lengths(names: Names, tables: Tables) -> list[int]:
+    lengths = [
+        check_tensor(name, table, INDICES, 1)[0] if name else 0 for name, table in zip(names, tables, strict=True)
+    ]
+    entries = lengths[KV_INDPTR]
+    if entries == 0:
+        raise ValueError(f"{names[KV_INDPTR]} is empty, but needs one entry more than there are requests")
+    for role, needed in (Q_INDPTR, entries), (LAST_PAGE_LEN, entries - 1):
+        if names[role] and lengths[role] != needed:
+            raise ValueError(
+                f"{names[role]} has {lengths[role]} entries, but needs {needed} for the {entries - 1} requests "
+                f"of {names[KV_INDPTR]}"
+            )
+    return lengths
+
+
+def _check_rising(name: str, indptr: NDArray[Any]) -> None:
+    if indptr[0] < 0:
+        raise ValueError(f"{name} starts at {indptr[0]}, but must not be negative")
+    if np.count_nonzero(falls := indptr[1:] < indptr[:-1]):
+        at = falls.argmax()
+        raise ValueError(f"{name} falls from {indptr[at]} to {indptr[at + 1]} at request {at}, but must never fall")
+
+
+def _check_values(names: Names, host: HostTables, page_id_count: int, page_size: int) -> None:
+    if (q_indptr := host.get(Q_INDPTR)) is not None:
+        if q_indptr[0]:
+            raise ValueError(f"{names[Q_INDPTR]} starts at {q_indptr[0]}, but must start at 0")
+        _check_rising(names[Q_INDPTR], q_indptr)
+    # The entries of the other two tables count only where kv_indptr gives them to a request.
+    if (kv_indptr := host.get(KV_INDPTR)) is None:
+        return
+    _check_rising(names[KV_INDPTR], kv_indptr)
+    if names[PAGE_IDS] and kv_indptr[-1] > page_id_count:
+        raise ValueError(
+            f"{names[KV_INDPTR]} ends at {kv_indptr[-1]}, but must stay within the {page_id_count} entries "
+            f"of {names[PAGE_IDS]}"
+        )
+    if (page_ids := host.get(PAGE_IDS)) is not None:
+        owned = page_ids[kv_indptr[0] : kv_indptr[-1]]
+        if len(owned) and owned[at := owned.argmin()] < 0:
+            raise ValueError(f"{names[PAGE_IDS]}[{kv_indptr[0] + at}] is {owned[at]}, but must not be negative")
+    last = host.get(LAST_PAGE_LEN)
+    if last is not None and len(last) and (last[last.argmin()] < 0 or last[last.argmax()] > page_size):
+        wrong = ((last < 0) | (last > page_size)) & (kv_indptr[1:] > kv_indptr[:-1])
+        if wrong[at := wrong.argmax()]:
+            raise ValueError(f"{names[LAST_PAGE_LEN]}[{at}] is {last[at]}, but must be from 0 to {page_size}")
+
+
+def _upload(arrays: list[NDArray[Any]], device: torch.device) -> Sequence[torch.Tensor]:
+    """One copy, from memory of our own: the caller may reuse the arrays at once, even pinned ones."""
+    packed = np.concatenate(arrays)
+    staged = torch.from_numpy(packed)
+    if packed.nbytes > _STAGED_BYTES and device.type == "cuda":
+        staged = staged.pin_memory()
+    return staged.to(device, non_blocking=True).split_with_sizes(list(map(len, arrays)))
+
+
+def load_batch(names: Names, tables: Tables, page_size: int, device: torch.device) -> tuple[Batch, int | None]:
+    """Check the tables, and copy those on the host to `device`. Also returns the query count, if the host has it."""
+    lengths = _check_lengths(names, tables)
+    host: HostTables = {}
+    for role, table in enumerate(tables):
+        if table is None:
+            continue
+        if table.is_cpu:
+            host[role] = table.numpy()
+        elif table.device != device:
+            raise ValueError(f"{names[role]} is on {table.device}, but must be on the CPU or on {device}")
+    loaded = list(tables)
+    if host:
+        _check_values(names, host, lengths[PAGE_IDS], page_size)
+        for role, table in zip(host, _upload(list(host.values()), device), strict=True):
+            loaded[role] = table
+    return Batch(lengths[KV_INDPTR] - 1, *loaded), int(host[Q_INDPTR][-1]) if Q_INDPTR in host else None
+
+
+def batch_of_buffers(names: Names, buffers: Tables, device: torch.device) -> Batch:
+    """The batch that reads a graph-mode wrapper's buffers, whatever they come to hold."""
+    for name, buffer in zip(names, buffers, strict=True):
+        if name and buffer is None:
+            raise ValueError(f"{name} is None, but use_cuda_graph=True needs a tensor")
+        if isinstance(buffer, torch.Tensor) and buffer.device != device:
+            raise ValueError(f"{name} is on {buffer.device}, but must be on {device} with the workspace")
+    return Batch(_check_lengths(names, buffers)[KV_INDPTR] - 1, *buffers)
+
+
+def fill_buffers(names: Names, buffers: Batch, batch: Batch) -> None:
+    """Copy `batch` into a graph-mode wrapper's buffers, or raise and copy nothing."""
+    if batch.requests != buffers.requests:
+        raise ValueError(
+            f"{names[KV_INDPTR]} has {batch.requests} requests, but the graph's buffers fix them at {buffers.requests}"
+        )
+    if batch.page_ids is not None and buffers.page_ids is not None:
+        count, room = batch.page_ids.numel(), buffers.page_ids.numel()
+        if count > room:
+            raise ValueError(f"{names[PAGE_IDS]} has {count} entries, but the graph's buffer holds {room}")
+        buffers = buffers._replace(page_ids=buffers.page_ids[:count])
+    for buffer, table in zip(buffers[1:], batch[1:], strict=True):
+        if buffer is not None and table is not None:
+            # Narrowing must not wrap a bad index into a good one.
+            buffer.copy_(table.clamp(-1, 2**31 - 1) if table.itemsize > buffer.itemsize else table)
