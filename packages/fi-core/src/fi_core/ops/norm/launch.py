@@ -4,19 +4,30 @@ import torch
 
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import Spec, view
+from fi_core.sizes import ceil_div, next_power_of_2
+
+_PER_WARP = 512
+_MOST_WARPS = 16
+_WIDEST_IN_REGISTERS = 16384
 
 
 @functools.cache
-def _choose(arch: int, dtype: torch.dtype, weight_dtype: torch.dtype, rank: int, width: int, adds: bool) -> Spec:
+def _choose(
+    arch: int, dtype: torch.dtype, weight_dtype: torch.dtype, rank: int, width: int, adds: bool
+) -> tuple[Spec, int]:
+    """The kernel, and how many elements one program takes."""
     rows = view(dtype, *[None] * (rank - 1), width)
-    block = 1 << (width - 1).bit_length()
-    return Spec(
+    block = next_power_of_2(width) if width <= _WIDEST_IN_REGISTERS else _MOST_WARPS * _PER_WARP // 2
+    tile_rows = max(_PER_WARP // block, 1)
+    warps = tile_rows * block // _PER_WARP if width <= block else _MOST_WARPS
+    spec = Spec(
         "fi_core.ops.norm.kernels.norm:norm",
         arch,
         dict(input=rows, residual=rows if adds else None, weight=view(weight_dtype, width), out=rows, eps="float32"),
-        constants=dict(BLOCK=block),
-        options=dict(num_warps=min(max(block // 512, 1), 16)),
+        constants=dict(ROWS=tile_rows, BLOCK=block),
+        options=dict(num_warps=min(warps, _MOST_WARPS)),
     )
+    return spec, tile_rows * width
 
 
 def _launch(
@@ -24,8 +35,8 @@ def _launch(
 ) -> None:
     shape = input.shape
     if elements := shape.numel():
-        spec = _choose(gpu.card.arch, input.dtype, weight.dtype, len(shape), shape[-1], residual is not None)
-        gpu.launch(spec, (elements // shape[-1], 1, 1), input, residual, weight, out, eps)
+        spec, tile = _choose(gpu.card.arch, input.dtype, weight.dtype, len(shape), shape[-1], residual is not None)
+        gpu.launch(spec, (ceil_div(elements, tile), 1, 1), input, residual, weight, out, eps)
 
 
 def rmsnorm(gpu: Gpu, input: torch.Tensor, weight: torch.Tensor, eps: float, out: torch.Tensor) -> None:

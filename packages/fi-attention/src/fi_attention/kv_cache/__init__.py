@@ -1,0 +1,93 @@
+"""Writes to a paged KV cache, and the index helpers that prepare them."""
+
+import torch
+
+from fi_attention.kv_cache import launch, reference
+from fi_attention.kv_cache.layout import PagedCache, split_cache
+from fi_core import Operator
+from fi_core.checks import FLOATS, INDICES, check_shape, check_tensor
+
+_CACHE_DTYPES = (*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8)
+_append = Operator(
+    "append_paged_kv_cache", reference=reference.append, launcher=launch.append, writes=["k_cache", "v_cache"]
+)
+_locate_tokens = Operator(
+    "get_batch_indices_positions",
+    reference=reference.locate_tokens,
+    launcher=launch.locate_tokens,
+    writes=["batch_indices", "positions"],
+)
+
+
+def append_paged_kv_cache(
+    append_key: torch.Tensor,
+    append_value: torch.Tensor,
+    batch_indices: torch.Tensor,
+    positions: torch.Tensor,
+    paged_kv_cache: PagedCache,
+    kv_indices: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_last_page_len: torch.Tensor,
+    kv_layout: str = "NHD",
+) -> None:
+    """Copy row `t` of the `[tokens, kv_heads, size]` keys and values to `positions[t]` of request `batch_indices[t]`.
+
+    Request `b` must already own that position's page among `kv_indices[kv_indptr[b]:kv_indptr[b + 1]]`. A token whose
+    batch index is -1 is padding, and is skipped.
+    """
+    k_cache, v_cache = split_cache(paged_kv_cache, kv_layout)
+    pages, page_size, heads, k_size = check_tensor("paged_kv_cache", k_cache, _CACHE_DTYPES)
+    dtypes = (k_cache.dtype,)
+    v_size = v_cache.shape[3]
+    check_shape("paged_kv_cache's v, as NHD,", v_cache, dtypes, (pages, page_size, heads, v_size))
+    if page_size == 0:
+        raise ValueError("paged_kv_cache has page size 0, but needs at least 1")
+    (tokens,) = check_tensor("batch_indices", batch_indices, INDICES, 1)
+    check_shape("positions", positions, INDICES, (tokens,))
+    check_shape("append_key", append_key, dtypes, (tokens, heads, k_size))
+    check_shape("append_value", append_value, dtypes, (tokens, heads, v_size))
+    check_tensor("kv_indices", kv_indices, INDICES, 1)
+    _check_indptr("kv_indptr", kv_indptr, "kv_last_page_len", kv_last_page_len)
+    _append(append_key, append_value, batch_indices, positions, kv_indices, kv_indptr, k_cache, v_cache)
+
+
+def get_seq_lens(kv_indptr: torch.Tensor, kv_last_page_len: torch.Tensor, page_size: int) -> torch.Tensor:
+    """Return how many tokens each request has in the cache. One with no pages has none."""
+    _check_indptr("kv_indptr", kv_indptr, "kv_last_page_len", kv_last_page_len)
+    if page_size < 1:
+        raise ValueError(f"page_size is {page_size}, but must be at least 1")
+    pages = kv_indptr.diff()
+    return torch.where(pages > 0, (pages - 1) * page_size + kv_last_page_len, 0)
+
+
+def get_batch_indices_positions(
+    append_indptr: torch.Tensor,
+    seq_lens: torch.Tensor,
+    nnz: int,
+    batch_indices: torch.Tensor | None = None,
+    positions: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the request and the position of each of `nnz` new tokens, as `append_paged_kv_cache` takes them.
+
+    Request `b` adds the tokens `append_indptr[b]:append_indptr[b + 1]`, after which it has `seq_lens[b]`. A token of no
+    request is padding: batch index -1, position 0.
+    """
+    _check_indptr("append_indptr", append_indptr, "seq_lens", seq_lens)
+    if nnz < 0:
+        raise ValueError(f"nnz is {nnz}, but must be at least 0")
+    batch_indices = _index_output("batch_indices", batch_indices, nnz, seq_lens)
+    positions = _index_output("positions", positions, nnz, seq_lens)
+    _locate_tokens(append_indptr, seq_lens, batch_indices, positions)
+    return batch_indices, positions
+
+
+def _check_indptr(name: str, indptr: torch.Tensor, lengths_name: str, lengths: torch.Tensor) -> None:
+    (requests,) = check_tensor(lengths_name, lengths, INDICES, 1)
+    check_shape(name, indptr, INDICES, (requests + 1,))
+
+
+def _index_output(name: str, given: torch.Tensor | None, count: int, like: torch.Tensor) -> torch.Tensor:
+    if given is None:
+        return like.new_empty(count, dtype=torch.int32)
+    check_shape(name, given, INDICES, (count,))
+    return given

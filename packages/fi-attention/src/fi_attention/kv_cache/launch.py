@@ -1,0 +1,76 @@
+import functools
+
+import torch
+from torch import Tensor
+
+from fi_core import Gpu, Spec, view
+from fi_core.jit.spec import View
+from fi_core.sizes import ceil_div, next_power_of_2
+
+_KERNELS = "fi_attention.kv_cache.kernels.append"
+_TILE = 1024
+_TOKENS_TO_LOCATE = 128
+
+
+def _index_views(names: str, dtypes: tuple[torch.dtype, ...]) -> dict[str, View]:
+    return {name: view(dtype, None, aligned=False) for name, dtype in zip(names.split(), dtypes, strict=True)}
+
+
+@functools.cache
+def _choose_append(
+    arch: int, dtype: torch.dtype, page_size: int, heads: int, k_size: int, v_size: int, *index_dtypes: torch.dtype
+) -> tuple[Spec, int]:
+    """The kernel, and how many programs share a token."""
+    width = next_power_of_2(max(k_size, v_size))
+    tile_heads = min(next_power_of_2(heads), max(_TILE // width, 1))
+    spec = Spec(
+        f"{_KERNELS}:append",
+        arch,
+        dict(
+            key=view(dtype, None, heads, k_size),
+            value=view(dtype, None, heads, v_size),
+            **_index_views("batch_indices positions kv_indices kv_indptr", index_dtypes),
+            k_cache=view(dtype, None, page_size, heads, k_size),
+            v_cache=view(dtype, None, page_size, heads, v_size),
+            errors="int64",
+        ),
+        constants=dict(HEADS=tile_heads, WIDTH=width),
+        options=dict(num_warps=min(ceil_div(tile_heads * width, 256), 4)),
+    )
+    return spec, ceil_div(heads, tile_heads)
+
+
+def append(
+    gpu: Gpu,
+    append_key: Tensor,
+    append_value: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+) -> None:
+    if k_cache.itemsize == 1:  # not every card has FP8 types, and a copy needs none
+        append_key, append_value, k_cache, v_cache = (
+            x.view(torch.uint8) for x in (append_key, append_value, k_cache, v_cache)
+        )
+    tokens, heads, k_size = append_key.shape
+    _, page_size, _, v_size = v_cache.shape
+    index_dtypes = batch_indices.dtype, positions.dtype, kv_indices.dtype, kv_indptr.dtype
+    spec, programs = _choose_append(gpu.card.arch, k_cache.dtype, page_size, heads, k_size, v_size, *index_dtypes)
+    indices = batch_indices, positions, kv_indices, kv_indptr
+    errors = gpu.error_record("append_paged_kv_cache")
+    gpu.launch(spec, (tokens, programs, 1), append_key, append_value, *indices, k_cache, v_cache, errors)
+
+
+@functools.cache
+def _choose_locate(arch: int, *dtypes: torch.dtype) -> Spec:
+    arguments = _index_views("append_indptr seq_lens batch_indices positions", dtypes)
+    return Spec(f"{_KERNELS}:locate_tokens", arch, arguments, constants=dict(TOKENS=_TOKENS_TO_LOCATE))
+
+
+def locate_tokens(gpu: Gpu, append_indptr: Tensor, seq_lens: Tensor, batch_indices: Tensor, positions: Tensor) -> None:
+    spec = _choose_locate(gpu.card.arch, append_indptr.dtype, seq_lens.dtype, batch_indices.dtype, positions.dtype)
+    grid = (ceil_div(positions.numel(), _TOKENS_TO_LOCATE), 1, 1)
+    gpu.launch(spec, grid, append_indptr, seq_lens, batch_indices, positions)

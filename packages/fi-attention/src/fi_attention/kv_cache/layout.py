@@ -1,0 +1,44 @@
+"""Every form in which callers hold a paged cache, as two views of one layout."""
+
+from collections.abc import Sequence
+
+import torch
+
+PagedCache = torch.Tensor | Sequence[torch.Tensor]
+
+
+def split_cache(paged_kv_cache: PagedCache, kv_layout: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the keys and the values as `[pages, page_size, kv_heads, size]` views.
+
+    The cache is a `(k, v)` pair, or one tensor with k and v on axis 1. "NHD" puts a page's slots before its heads and
+    "HND" after them. With page size 1, the axis of the slots may be left out.
+    """
+    if kv_layout != "NHD" and kv_layout != "HND":
+        raise ValueError(f"kv_layout is {kv_layout!r}, but must be 'NHD' or 'HND'")
+    if isinstance(paged_kv_cache, torch.Tensor):
+        shape = paged_kv_cache.shape
+        if len(shape) not in (4, 5) or shape[1] != 2:
+            raise ValueError(
+                f"paged_kv_cache has shape {tuple(shape)}, but as one tensor it needs 5 dimensions "
+                "(or 4 for page size 1), with k and v on axis 1"
+            )
+        if kv_layout == "HND" and len(shape) == 5:
+            paged_kv_cache, kv_layout = paged_kv_cache.transpose(2, 3), "NHD"
+        # Not `unbind`, whose views torch.compile may not write to.
+        k, v = paged_kv_cache.select(1, 0), paged_kv_cache.select(1, 1)
+    elif isinstance(paged_kv_cache, (tuple, list)) and len(paged_kv_cache) == 2:
+        k, v = paged_kv_cache
+        if not (isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor)):
+            raise TypeError(f"paged_kv_cache holds a {type(k).__name__} and a {type(v).__name__}, but needs tensors")
+    else:
+        raise TypeError(f"paged_kv_cache is a {type(paged_kv_cache).__name__}, but must be a tensor or a (k, v) pair")
+
+    rank = k.ndim
+    if rank not in (3, 4) or v.ndim != rank:
+        raise ValueError(
+            f"paged_kv_cache has shapes {tuple(k.shape)} and {tuple(v.shape)}, "
+            "but both need 4 dimensions (or 3 for page size 1)"
+        )
+    if rank == 3:
+        return k.unsqueeze(1), v.unsqueeze(1)
+    return (k, v) if kv_layout == "NHD" else (k.transpose(1, 2), v.transpose(1, 2))
