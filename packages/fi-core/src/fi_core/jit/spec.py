@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import zlib
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Self
 
@@ -55,12 +54,15 @@ class Spec:
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        fields = json.loads(text)
-        arguments = {
-            name: View(kind[0], tuple(kind[1]), kind[2]) if isinstance(kind, list) else kind
-            for name, kind in fields.pop("arguments").items()
-        }
-        return cls(arguments=arguments, **fields)
+        try:
+            fields = json.loads(text)
+            arguments = {
+                name: View(kind[0], tuple(kind[1]), kind[2]) if isinstance(kind, list) else kind
+                for name, kind in fields.pop("arguments").items()
+            }
+            return cls(arguments=arguments, **fields)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"{text.strip()!r} is not the JSON of a spec ({error!r})") from error
 
     def __hash__(self) -> int:
         return hash(self.json)
@@ -80,4 +82,7 @@ class Spec:
 
 def argument_code(name: str) -> int:
     """The positive int32 by which a kernel names a bad argument in the error record."""
-    return zlib.crc32(name.encode()) >> 1 | 1
+    code = 0
+    for byte in name.encode():  # Triton runs this too, and lets it call no library
+        code = (257 * code + byte) % (2**31 - 1)
+    return code | 1

@@ -1,0 +1,78 @@
+"""Example calls of attention, RoPE and cache writes."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+
+import torch
+
+import fi_attention
+from fi_attention import Batch, attention
+from fi_core.examples import Bound, Example, Inputs
+
+_Q_HEADS, _KV_HEADS, _PAGE_SIZE = 8, 2, 16
+_Q_LENS, _KV_LENS = (200, 1, 70), (200, 33, 900)
+
+
+def _indptr(make: Inputs, lengths: Sequence[int]) -> torch.Tensor:
+    return make.indices(accumulate(lengths, initial=0))
+
+
+def _pages(make: Inputs, kv_lens: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A cache of shuffled pages, then its `kv_indptr`, page ids and last page lengths."""
+    counts = [-(-length // _PAGE_SIZE) for length in kv_lens]
+    cache = make.normal(sum(counts), 2, _PAGE_SIZE, _KV_HEADS, 128)
+    last_page_len = make.indices((length - 1) % _PAGE_SIZE + 1 for length in kv_lens)
+    return cache, _indptr(make, counts), make.permutation(sum(counts)), last_page_len
+
+
+def _paged_decode(make: Inputs) -> Bound:
+    skewed = (4000, 1, 17, 300, 64)
+    cache, kv_indptr, page_ids, last_page_len = _pages(make, skewed)
+    batch = Batch.paged(kv_indptr, page_ids, last_page_len)
+    return partial(attention, make.normal(len(skewed), _Q_HEADS, 128), cache[:, 0], cache[:, 1], batch)
+
+
+def _paged_prefill(make: Inputs) -> Bound:
+    cache, kv_indptr, page_ids, last_page_len = _pages(make, _KV_LENS)
+    batch = Batch.paged(kv_indptr, page_ids, last_page_len, _indptr(make, _Q_LENS))
+    return partial(attention, make.normal(sum(_Q_LENS), _Q_HEADS, 128), cache[:, 0], cache[:, 1], batch, causal=True)
+
+
+def _ragged_prefill(make: Inputs, size: int, dtype: torch.dtype) -> Bound:
+    q = make.normal(sum(_Q_LENS), _Q_HEADS, size, dtype=dtype)
+    k, v = (make.normal(sum(_KV_LENS), _KV_HEADS, size, dtype=dtype) for _ in range(2))
+    batch = Batch.ragged(_indptr(make, _KV_LENS), _indptr(make, _Q_LENS))
+    return partial(attention, q, k, v, batch, causal=True, return_lse=True)
+
+
+def _rope(make: Inputs) -> Bound:
+    projected = make.normal(7, _Q_HEADS + 2 * _KV_HEADS, 128)
+    query, key = projected[:, :_Q_HEADS], projected[:, _Q_HEADS:-_KV_HEADS]
+    angles = make.normal(64, 64, dtype=torch.float32)
+    table = torch.cat([angles.cos(), angles.sin()], 1)
+    return partial(fi_attention.apply_rope_with_cos_sin_cache_inplace, make.permutation(7), query, key, 128, table)
+
+
+def _locate_tokens(make: Inputs) -> Bound:
+    locate = fi_attention.get_batch_indices_positions
+    return partial(locate, _indptr(make, _Q_LENS), make.indices(_KV_LENS), sum(_Q_LENS))
+
+
+def _append(make: Inputs) -> Bound:
+    cache, kv_indptr, page_ids, last_page_len = _pages(make, (20, 5))
+    key, value = (make.normal(5, _KV_HEADS, 128) for _ in range(2))
+    requests, positions = make.indices([0, 0, 0, 1, -1]), make.indices([15, 16, 19, 4, 0])
+    append = fi_attention.append_paged_kv_cache
+    return partial(append, key, value, requests, positions, cache, page_ids, kv_indptr, last_page_len)
+
+
+EXAMPLES: dict[str, Example] = {
+    "paged decode, skewed": _paged_decode,
+    "paged prefill, size 128": _paged_prefill,
+    "ragged prefill, size 64": partial(_ragged_prefill, size=64, dtype=torch.bfloat16),
+    "ragged prefill, size 96, fp16": partial(_ragged_prefill, size=96, dtype=torch.float16),
+    "RoPE in place": _rope,
+    "token positions": _locate_tokens,
+    "cache append": _append,
+}
