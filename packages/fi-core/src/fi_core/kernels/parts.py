@@ -37,12 +37,11 @@ def wait_for_inputs():
         gdc_launch_dependents()
 
 
-@triton.constexpr_function
-def _code(argument):
-    return argument_code(argument)
+_code = triton.constexpr_function(argument_code)
 
 
 @triton.jit
 def report(errors, ARGUMENT: tl.constexpr, is_bad):
-    """If the scalar `is_bad`, record the operator's argument of that name at `errors`, a `Gpu.error_record`."""
-    tl.store(tl.cast(errors, tl.int64).to(tl.pointer_type(tl.int32)), _code(ARGUMENT), is_bad)
+    """Where `is_bad`, record the operator's argument of that name at `errors`, a `Gpu.error_record`."""
+    address = errors + tl.zeros_like(is_bad.to(tl.int64))
+    tl.store(address.to(tl.pointer_type(tl.int32)), _code(ARGUMENT), is_bad)

@@ -1,0 +1,93 @@
+"""Hopper's prefill kernel: persistent blocks that take the planner's pieces in turn.
+
+One warpgroup loads (`hopper_load`); two or three multiply, 64 query rows each (`hopper_compute`). They share the
+buffers and rings that are laid out here.
+"""
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+from cutlass.cute.nvgpu import warpgroup
+from cutlass.experimental.cuda.tensor_map import TensorMap
+from cutlass.experimental.primitives import prefetch_tensormap
+from cutlass.memory import SmemAllocator
+
+from fi_attention.gqa.kernels.hopper_compute import Compute
+from fi_attention.gqa.kernels.hopper_load import Load, box_rows
+from fi_attention.gqa.kernels.hopper_shared import MAILBOX_SLOTS, MAILBOX_WORDS, Shared
+from fi_core.kernels.cute_parts import BOX_COLUMNS, in_units, make_ring, row_map, tensor_map
+
+
+class HopperAttention:
+    def __init__(self, group, fanout, rows, keys, variant=0):
+        self.variant = variant
+        self.group, self.fanout, self.rows, self.keys = group, fanout, rows, keys
+        self.teams = rows // 64  # the warpgroups that multiply
+
+    @cute.jit
+    def __call__(
+        self, blocks: Int32, grid_y: Int32, grid_z: Int32, q, k, v, page_ids, out, lse, plan, partials,
+        errors: Int64, scale: Float32, out_scale: Float32, section: Int32, stream,
+    ):  # fmt: skip
+        q_box = [BOX_COLUMNS, self.group, self.rows // self.group]
+        q_map = tensor_map(q, q.shape[::-1], in_units(q)[::-1], q_box)
+        k_map, v_map = (row_map(x, in_units(x)[-2], box_rows(x, self.keys)) for x in (k, v))
+        self.kernel(
+            q_map, k_map, v_map, k, v, page_ids, out, lse, plan, partials, errors, scale, out_scale, section
+        ).launch(
+            grid=(blocks, 1, 1), block=(128 + 128 * self.teams, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
+        )
+
+    def allocate(self, dtype, size):
+        allocator = SmemAllocator()
+        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
+
+        def tiles(rows, stages):
+            layout = cute.tile_to_shape(atom, (rows, size, stages), (0, 1, 2))
+            return allocator.allocate_tensor(dtype, layout.outer, 1024, layout.inner)
+
+        stages = 256 // size
+        return Shared(
+            q=tiles(self.rows, 2),
+            k=tiles(self.keys, stages),
+            v=tiles(self.keys, stages),
+            out=tiles(self.rows, 1),
+            mailbox=allocator.allocate_tensor(Int32, cute.make_layout((MAILBOX_WORDS, MAILBOX_SLOTS)), 16),
+            mail_ring=make_ring(allocator, MAILBOX_SLOTS),
+            q_ring=make_ring(allocator, 2),
+            k_ring=make_ring(allocator, stages),
+            v_ring=make_ring(allocator, stages),
+        )
+
+    @cute.kernel
+    def kernel(
+        self,
+        q_map: cutlass.GridConstant[TensorMap],
+        k_map: cutlass.GridConstant[TensorMap],
+        v_map: cutlass.GridConstant[TensorMap],
+        k, v, page_ids, out, lse, plan, partials, errors: Int64, scale: Float32, out_scale: Float32, section: Int32,
+    ):  # fmt: skip
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        shared = self.allocate(out.element_type, out.shape[2])
+        if cute.arch.thread_idx()[0] == 0:
+            initialise(shared, 4 * self.teams, (q_map, k_map, v_map))
+        cute.arch.sync_threads()
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+
+        if warp < 4:
+            cute.arch.setmaxregister_decrease(40 if self.teams == 2 else 32)
+            if warp == 0:
+                Load(self, shared, k, page_ids, errors).lead(k_map, q_map, plan, out.shape[1] // self.group, section)
+            elif warp == 1:
+                Load(self, shared, v, page_ids, errors).follow(v_map)
+        else:
+            cute.arch.setmaxregister_increase(232 if self.teams == 2 else 160)
+            Compute(self, shared, warp - 4, out, lse, partials, scale, out_scale).run()
+
+
+def initialise(shared, warps, descriptors):
+    for descriptor in descriptors:
+        prefetch_tensormap(descriptor.get_ptr())
+    for ring in (shared.mail_ring, shared.q_ring, shared.k_ring, shared.v_ring):
+        ring.initialise(warps)
+    cute.arch.mbarrier_init_fence()

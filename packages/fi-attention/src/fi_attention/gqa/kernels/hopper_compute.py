@@ -1,0 +1,281 @@
+"""The multiplying warpgroups of the Hopper kernel.
+
+Each step issues the next tile's Q K^T and the last tile's P V together, then takes the softmax while they run. The
+warpgroups take turns on the tensor cores. Steps run on across pieces, so that storing one hides under the next.
+"""
+
+import math
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
+from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
+from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
+
+from fi_attention.gqa.kernels.hopper_shared import HEAD, NO_MORE_WORK, tile_count
+from fi_attention.gqa.kernels.work import UNSPLIT
+from fi_core.kernels.cute_parts import start_product
+
+# A row keeps its old maximum until a score tops it by this much, in base 2. Weights then stay under 256, which 16 bits
+# hold as precisely as any other, and most steps need not rescale the output.
+SLACK = 8.0
+
+
+def by_row(accumulator):
+    """A thread's part of an accumulator as (row, column). It has two rows, 8 apart, and 2 of every 8 columns."""
+    columns = cute.size(accumulator) // 2
+    return cute.make_tensor(accumulator.iterator, cute.make_layout((2, (2, columns // 2)), stride=(2, (1, 4))))
+
+
+def exp2(x):
+    return cute.math.exp2(x, fastmath=True)
+
+
+def fold(values, combine):
+    """Four chains, because one would leave the warp waiting on each result."""
+    chains = values[:4]
+    for index, value in enumerate(values[4:]):
+        chains[index % 4] = combine(chains[index % 4], value)
+    return combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]))
+
+
+def across_row(value, combine):
+    for distance in (1, 2):
+        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
+    return value
+
+
+def add(a, b):
+    return a + b
+
+
+class Compute:
+    def __init__(self, config, shared, warp_index, out, lse, partials, scale, out_scale):
+        self.config, self.shared, self.out, self.lse, self.partials = config, shared, out, lse, partials
+        self.scale, self.out_scale = scale, out_scale
+        self.dtype, self.size = out.element_type, out.shape[2]
+        self.warp, self.team, self.lane = warp_index, warp_index >> 2, cute.arch.lane_idx()
+        self.first_row = warp_index * 16 + (self.lane >> 2)
+
+        def mma(b_mode, columns, a_source):
+            shape = (config.teams, 1, 1), (64, columns)
+            return make_trivial_tiled_mma(self.dtype, self.dtype, OperandMajorMode.K, b_mode, Float32, *shape, a_source)
+
+        self.qk = mma(OperandMajorMode.K, config.keys, warpgroup.OperandSource.SMEM)
+        self.pv = mma(OperandMajorMode.MN, self.size, warpgroup.OperandSource.RMEM)
+        v_transposed = cute.make_tensor(shared.v.iterator, cute.select(shared.v.layout, mode=[1, 0, 2]))
+        qk_part, pv_part = self.qk.get_slice(self.team * 128), self.pv.get_slice(self.team * 128)
+        self.q = self.qk.make_fragment_A(qk_part.partition_A(shared.q))
+        self.k = self.qk.make_fragment_B(qk_part.partition_B(shared.k))
+        self.v = self.pv.make_fragment_B(pv_part.partition_B(v_transposed))
+
+        self.scores = cute.make_rmem_tensor(self.qk.partition_shape_C((config.rows, config.keys)), Float32)
+        self.values = cute.make_rmem_tensor(self.pv.partition_shape_C((config.rows, self.size)), Float32)
+        # wgmma wants its A operand in the very order in which it leaves an accumulator.
+        self.weights = cute.make_rmem_tensor(((2, 2, 2), 1, config.keys // 16), self.dtype)
+        self.peak, self.total, self.decay, self.log_sum, self.factor = (
+            cute.make_rmem_tensor(2, Float32) for _ in range(5)
+        )
+
+    @cute.jit
+    def run(self):
+        turn, step = Int32(0), Int32(0)
+        self.values.fill(0.0)
+        more = self.shared.wait_for_head(turn) != NO_MORE_WORK
+        if more:
+            if self.team == self.config.teams - 1:
+                self.pass_turn()
+            self.shared.q_ring.wait_full(turn)
+            self.start_scores(turn, step)
+            self.pass_turn()
+            self.open_piece(turn, step, 0)
+            self.round_weights()
+            while more:
+                step = self.rest_of_piece(turn, step + 1)
+                more = self.shared.wait_for_head(turn + 1) != NO_MORE_WORK
+                if more:
+                    self.shared.q_ring.wait_full(turn + 1)
+                    self.start_scores(turn + 1, step)
+                    self.start_values(step - 1)
+                    self.pass_turn()
+                    self.close_sums(turn)
+                    self.open_piece(turn + 1, step, 1)
+                    self.finish_values(step - 1)
+                    self.store(turn)
+                    self.values.fill(0.0)
+                    self.round_weights()
+                    turn += 1
+            self.start_values(step - 1)
+            self.close_sums(turn)
+            self.finish_values(step - 1)
+            self.store(turn)
+            if self.team == 0:
+                self.take_turn()  # the last one passed on
+
+    @cute.jit
+    def rest_of_piece(self, turn, step):
+        """All tiles after the first, which `step` follows."""
+        piece, keys = self.shared.piece(turn), self.config.keys
+        left = tile_count(piece, keys) - 1
+        unmasked = cutlass.min(Int32(Uint32(cutlass.max(piece.horizon - piece.key_first, 0)) // keys), left)
+        left, unmasked = cute.arch.make_warp_uniform(left), cute.arch.make_warp_uniform(unmasked)
+        for done in cutlass.range(left - unmasked, unroll=1):
+            self.next_tile(turn, step + done, left - 1 - done)
+        for later in cutlass.range(step + left - unmasked, step + left, unroll=1):
+            self.next_tile(turn, later, None)
+        self.shared.q_ring.release(turn, self.lane == 0)
+        return step + left
+
+    @cute.jit
+    def next_tile(self, turn, step, masked_tile):
+        self.start_scores(turn, step)
+        if const_expr(self.config.variant & 4):
+            self.pass_turn()
+        self.start_values(step - 1)
+        if const_expr(not self.config.variant & 4):
+            self.pass_turn()
+        self.finish_scores(step, 1)
+        if const_expr(masked_tile is not None):
+            self.mask(turn, masked_tile)
+        grew = self.softmax(False)
+        self.finish_values(step - 1)
+        self.round_weights()
+        if cute.arch.vote_any_sync(grew):
+            self.scale_values(self.decay)
+
+    def open_piece(self, turn, step, still_running):
+        last_tile = tile_count(self.shared.piece(turn), self.config.keys) - 1
+        self.finish_scores(step, still_running)
+        self.mask(turn, last_tile)
+        self.softmax(True)
+
+    def take_turn(self):
+        if self.config.variant & 2:
+            return
+        cute.arch.barrier(barrier_id=1 + self.team, number_of_threads=256)
+
+    def pass_turn(self):
+        if self.config.variant & 2:
+            return
+        following = Int32(Uint32(self.team + 1) % self.config.teams)
+        cute.arch.barrier_arrive(barrier_id=1 + following, number_of_threads=256)
+
+    def start_scores(self, turn, step):
+        queries = self.q[None, None, None, self.shared.q_ring.stage(turn)]
+        self.shared.k_ring.wait_full(step)
+        self.take_turn()
+        start_product(self.qk, self.scores, queries, self.k[None, None, None, self.shared.k_ring.stage(step)], False)
+
+    def start_values(self, step):
+        self.shared.v_ring.wait_full(step)
+        start_product(
+            self.pv, self.values, self.weights, self.v[None, None, None, self.shared.v_ring.stage(step)], True
+        )
+
+    def finish_scores(self, step, still_running):
+        warpgroup.wait_group(still_running)
+        self.shared.k_ring.release(step, self.lane == 0)
+
+    def finish_values(self, step):
+        if self.config.variant & 1:
+            self.shared.v_ring.wait_full(step)
+        warpgroup.wait_group(0)
+        self.shared.v_ring.release(step, self.lane == 0)
+
+    def mask(self, turn, tile):
+        piece, scores = self.shared.piece(turn), by_row(self.scores)
+        first_key = piece.key_first + tile * self.config.keys + (self.lane & 3) * 2
+        for row in range(2):
+            query = Int32(Uint32(self.first_row + 8 * row) // self.config.group)
+            visible = cutlass.min(piece.horizon + query, piece.key_end) - first_key
+            for column in range(cute.size(scores, mode=[1])):
+                seen = visible > column // 2 * 8 + column % 2
+                scores[row, column] = Float32(cutlass.select_(seen, scores[row, column], Float32(-math.inf)))
+
+    def softmax(self, is_first):
+        """Turn scores into weights. Returns whether a row's maximum moved, so that its output must decay."""
+        scores, grew = by_row(self.scores), Boolean(False)
+        columns = range(cute.size(scores, mode=[1]))
+        for row in range(2):
+            peak = across_row(fold([scores[row, c] for c in columns], cute.arch.fmax), cute.arch.fmax) * self.scale
+            if not is_first:
+                moves = peak > self.peak[row] + SLACK
+                self.decay[row] = Float32(cutlass.select_(moves, exp2(self.peak[row] - peak), Float32(1.0)))
+                peak, grew = Float32(cutlass.select_(moves, peak, self.peak[row])), grew | moves
+            self.peak[row] = peak
+            shift = Float32(cutlass.select_(peak == -math.inf, Float32(0.0), peak))
+            for column in columns:
+                scores[row, column] = exp2(scores[row, column] * self.scale - shift)
+            total = fold([scores[row, column] for column in columns], add)
+            self.total[row] = total if is_first else self.total[row] * self.decay[row] + total
+        return grew
+
+    def round_weights(self):
+        cute.make_tensor(self.weights.iterator, self.scores.layout).store(self.scores.load().to(self.dtype))
+
+    def scale_values(self, factors):
+        values = by_row(self.values)
+        for row in range(2):
+            values[row, None].store(values[row, None].load() * factors[row])
+
+    def close_sums(self, turn):
+        failed = self.shared.piece(turn).failed != 0
+        for row in range(2):
+            total = Float32(cutlass.select_(failed, Float32(math.nan), across_row(self.total[row], add)))
+            self.log_sum[row] = self.peak[row] + cute.math.log2(total, fastmath=True)
+            divisor = Float32(cutlass.select_(total == 0.0, Float32(1.0), total))
+            self.factor[row] = self.out_scale * cute.arch.rcp_approx(divisor)
+
+    def place_of(self, row, piece, head):
+        """A tile's rows are (query, head in the group) pairs."""
+        group = self.config.group
+        return piece.q_first + Int32(Uint32(row) // group), head * group + Int32(Uint32(row) % group)
+
+    @cute.jit
+    def store(self, turn):
+        piece, head = self.shared.piece(turn), self.shared.slot(turn)[HEAD]
+        self.scale_values(self.factor)
+        if piece.slot == UNSPLIT:
+            self.store_final(piece, head)
+        else:
+            self.store_partial(piece, head)
+
+    @cute.jit
+    def store_final(self, piece, head):
+        """Each warp passes its own 16 rows through shared memory, so that it can write 16 bytes a thread."""
+        rounded = cute.make_rmem_tensor(self.values.shape, self.dtype)
+        rounded.store(self.values.load().to(self.dtype))
+        staging = self.shared.out[None, None, 0]
+        to_shared = cute.make_tiled_copy_C(cute.make_copy_atom(warp.StMatrix8x8x16bOp(False, 4), self.dtype), self.pv)
+        part = to_shared.get_slice(self.warp * 32 + self.lane)
+        cute.copy(to_shared, part.retile(rounded), part.partition_D(staging))
+        cute.arch.sync_warp()
+
+        chunks, rows = self.size // 8, piece.q_count * self.config.group
+        chunk, first_row = Int32(Uint32(self.lane) % chunks), self.warp * 16 + Int32(Uint32(self.lane) // chunks)
+        in_flight = cute.make_rmem_tensor((8, chunks // 2), self.dtype)
+        for index in cutlass.range_constexpr(chunks // 2):
+            source = cute.local_tile(staging[first_row + index * (32 // chunks), None], (8,), (chunk,))
+            cute.autovec_copy(source, in_flight[None, index])
+        for index in cutlass.range_constexpr(chunks // 2):
+            row = first_row + index * (32 // chunks)
+            if row < rows:
+                token, q_head = self.place_of(row, piece, head)
+                cute.autovec_copy(
+                    in_flight[None, index], cute.local_tile(self.out[token, q_head, None], (8,), (chunk,))
+                )
+        if const_expr(self.lse is not None):
+            for index in cutlass.range_constexpr(2):
+                if (self.first_row + 8 * index < rows) & (self.lane & 3 == 0):
+                    self.lse[self.place_of(self.first_row + 8 * index, piece, head)] = self.log_sum[index]
+
+    @cute.jit
+    def store_partial(self, piece, head):
+        values = by_row(self.values)
+        for index in cutlass.range_constexpr(2):
+            row = self.first_row + 8 * index
+            if row < piece.q_count * self.config.group:
+                partial = self.partials[piece.slot, head, row, None]
+                for pair in cutlass.range_constexpr(self.size // 8):
+                    destination = cute.local_tile(partial, (2,), (4 * pair + (self.lane & 3),))
+                    cute.autovec_copy(values[index, (None, pair)], destination)
+                partial[self.size] = self.log_sum[index]

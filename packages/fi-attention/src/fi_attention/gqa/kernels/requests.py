@@ -1,0 +1,98 @@
+"""Where a request's keys lie and which of them a query sees. Every index is checked here before it is used."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from fi_core.kernels.parts import at, report
+
+MAX_KEYS = tl.constexpr(2**30)
+
+
+class Keys(NamedTuple):
+    """The cache and a `Batch`'s description of it. What the batch's form lacks is None."""
+
+    k: Any
+    kv_indptr: Any
+    page_ids: Any
+    last_page_len: Any
+    kv_lens: Any
+    errors: Any
+
+
+@triton.jit
+def read_span(indptr, request, present, limit):
+    """`indptr[request]`, the distance to the next entry, and whether they leave `0..limit`."""
+    start = tl.load(at(indptr, (request,)), present, 0)
+    end = tl.load(at(indptr, (request + 1,)), present, 0)
+    return start.to(tl.int32), (end - start).to(tl.int32), (start < 0) | (end < start) | (end > limit)
+
+
+@triton.jit
+def find_keys(keys, request, present):
+    """The origin and count of the keys of a request, or of a vector of them. A failed request has no keys."""
+    if keys.page_ids is None:
+        if keys.kv_indptr is None:
+            origin, length, failed = request * 0, tl.where(present, keys.k.shape[0], 0), request < 0
+        else:
+            origin, length, failed = read_span(keys.kv_indptr, request, present, keys.k.shape[0])
+            report(keys.errors, "kv_indptr", failed)
+    else:
+        page_size = keys.k.shape[1]
+        if keys.kv_lens is None:
+            origin, pages, failed = read_span(keys.kv_indptr, request, present, keys.page_ids.shape[0])
+            last = tl.load(at(keys.last_page_len, (request,)), present, 0)
+            failed |= pages > MAX_KEYS // page_size
+            report(keys.errors, "kv_indptr", failed)
+            bad_last = (pages > 0) & ((last < 0) | (last > page_size))
+            report(keys.errors, "last_page_len", bad_last & ~failed)
+            length, failed = tl.where(pages > 0, (pages - 1) * page_size + last.to(tl.int32), 0), failed | bad_last
+        else:
+            given = tl.load(at(keys.kv_lens, (request,)), present, 0)
+            failed = (given < 0) | (given > tl.minimum(keys.page_ids.shape[1], MAX_KEYS // page_size) * page_size)
+            report(keys.errors, "kv_lens", failed)
+            origin, length = request, given.to(tl.int32)
+    return origin, tl.where(failed, 0, length), failed
+
+
+@triton.jit
+def horizon_of(query, q_len, kv_len, causal):
+    """The mask: a request's query sees the keys before this one, and each later query sees one more."""
+    return tl.where(causal != 0, kv_len - q_len + query + 1, kv_len)
+
+
+@triton.jit
+def _page_ids(page_ids, origin, index, present):
+    if len(page_ids.shape) == 1:
+        return tl.load(at(page_ids, (origin + index,)), present, 0)
+    else:
+        return tl.load(at(page_ids, (origin, index)), present, 0)
+
+
+@triton.jit
+def has_bad_page(keys, piece, BLOCK: tl.constexpr):
+    """Checking a piece's pages first keeps the main loop free of checks, and warms the cache for it."""
+    page_size = keys.k.shape[1]
+    end = tl.cdiv(piece.key_end, page_size)
+    outside = tl.zeros((BLOCK,), tl.int32)
+    for first in tl.range(piece.key_first // page_size, end, BLOCK, num_stages=1):
+        index = first + tl.arange(0, BLOCK)
+        page = _page_ids(keys.page_ids, piece.origin, index, index < end)
+        outside |= ((index < end) & ((page < 0) | (page >= keys.k.shape[0]))).to(tl.int32)
+    is_bad = tl.max(outside) != 0
+    report(keys.errors, "page_ids", is_bad)
+    return is_bad
+
+
+@triton.jit
+def locate(keys, origin, key, present):
+    """The leading indices of a vector of keys in k and v, as columns."""
+    if keys.page_ids is None:
+        return ((origin + key)[:, None],)
+    else:
+        # Unsigned division by a constant is cheaper.
+        key, page_size = key.to(tl.uint32), tl.cast(keys.k.shape[1], tl.uint32)
+        return _page_ids(keys.page_ids, origin, (key // page_size).to(tl.int32), present)[:, None], (key % page_size)[
+            :, None
+        ]

@@ -1,0 +1,33 @@
+"""The records by which attention's kernels hand work to each other. Both compilers read them."""
+
+from typing import Any, NamedTuple
+
+RECORD_WORDS = 8
+# A partial result is a row of fp32 values, then its log-sum-exp, padded so that rows start on 32-byte sectors.
+PARTIAL_PADDING = 8
+# Record 0 of a plan holds these two words. Pieces follow it, longest first.
+PIECE_COUNT, TICKETS_TAKEN = 0, 1
+UNSPLIT = -1
+
+
+class Piece(NamedTuple):
+    """One tile of queries against one range of their request's keys, for any KV head."""
+
+    q_first: Any  # a row of q
+    q_count: Any
+    origin: Any  # where the request's keys start: a row of k, an entry of page_ids, or a row of the page table
+    key_first: Any
+    key_end: Any
+    horizon: Any  # the tile's query t sees the keys before horizon + t
+    slot: Any  # where the partial result goes, or UNSPLIT
+    failed: Any  # the request has a bad index, so its rows become NaN
+
+
+class Merge(NamedTuple):
+    """A tile of queries whose partial results are in `first_slot` and in `parts - 1` slots from `next_slot` on."""
+
+    parts: Any  # under 2 where there is nothing to merge
+    first_slot: Any
+    next_slot: Any
+    q_first: Any
+    q_count: Any
