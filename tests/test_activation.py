@@ -1,9 +1,9 @@
 import pytest
 import torch
-from views import assert_margin_untouched, sixteen_bit, view_in_nans
 
 from fi_core.ops import silu_and_mul
 from fi_core.testing import assert_matches
+from views import assert_margin_untouched, sixteen_bit, view_in_nans
 
 
 def exact(x):

@@ -2,10 +2,10 @@ import itertools
 
 import pytest
 import torch
-from views import view_in_nans
 
 import fi_core
 from fi_attention import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
+from views import view_in_nans
 
 PAGES, HEADS, SIZE = 12, 3, 64
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
-from views import assert_margin_untouched, sixteen_bit, view_in_nans
 
 from fi_core.ops import fused_add_rmsnorm, rmsnorm
 from fi_core.testing import assert_matches
+from views import assert_margin_untouched, sixteen_bit, view_in_nans
 
 
 def exact_norm(x, weight, eps=1e-6):

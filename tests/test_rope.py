@@ -2,11 +2,11 @@ import pytest
 import torch
 from transformers.models.gpt_neox import modeling_gpt_neox as neox
 from transformers.models.gptj import modeling_gptj as gptj
-from views import assert_margin_untouched, sixteen_bit, view_in_nans
 
 import fi_core
 from fi_attention import apply_rope_with_cos_sin_cache, apply_rope_with_cos_sin_cache_inplace
 from fi_core.testing import assert_matches
+from views import assert_margin_untouched, sixteen_bit, view_in_nans
 
 MAX_POSITION = 50
 

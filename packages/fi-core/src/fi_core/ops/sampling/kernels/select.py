@@ -1,0 +1,125 @@
+"""Exact selection from a list of any length by one program, without sorting.
+
+Values are compared as keys: int32 numbers in the same order, which can be bisected and reduce in one instruction.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+DEAD = tl.constexpr(-0x7F800000)  # the key of -inf, of NaN, and of the places past a list's end
+BEYOND = tl.constexpr(2**31 - 1)  # above every key and place
+
+
+class Row(NamedTuple):
+    ptr: Any
+    stride: Any
+    width: Any
+
+
+class Entries(NamedTuple):
+    """`count` values of `row`, in its order: all of them, or the runs of `run` values whose numbers lie at `runs`.
+
+    A pass over them takes as many at a time as there are `lanes`.
+    """
+
+    row: Row
+    runs: Any
+    run: Any
+    count: Any
+    lanes: Any
+
+
+@triton.jit
+def key_of(value):
+    bits = value.to(tl.int32, bitcast=True)
+    return tl.where(value > float("-inf"), tl.where(bits < 0, -(bits & BEYOND), bits), DEAD)
+
+
+@triton.jit
+def value_of(key):
+    magnitude = tl.abs(key).to(tl.float32, bitcast=True)
+    return tl.where(key < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def read(entries, places):
+    """The keys at these places of the list, and their columns in its row."""
+    row, inside = entries.row, places < entries.count
+    if entries.runs is None:
+        columns = places
+    else:
+        columns = tl.load(entries.runs + places // entries.run, inside, 0) * entries.run + places % entries.run
+        inside &= columns < row.width
+    values = tl.load(row.ptr + columns.to(tl.int64) * row.stride, inside, float("-inf"))
+    return key_of(values.to(tl.float32)), columns
+
+
+@triton.constexpr_function
+def stages(lanes):
+    """Only the lists that take wide tiles are long enough to gain from loading ahead."""
+    return 3 if lanes > 2048 else 1
+
+
+@triton.jit
+def _split_at(entries, pivot):
+    """How many keys reach `pivot`, and the nearest key on either side of it."""
+    LANES: tl.constexpr = entries.lanes.shape[0]
+    reaching = tl.zeros((LANES,), tl.int32)
+    least_reaching = tl.full((LANES,), BEYOND, tl.int32)
+    largest_short = tl.full((LANES,), DEAD, tl.int32)
+    for start in tl.range(0, entries.count, LANES, num_stages=stages(LANES)):
+        keys, _ = read(entries, start + entries.lanes)
+        reaching += (keys >= pivot).to(tl.int32)
+        least_reaching = tl.minimum(least_reaching, tl.where(keys >= pivot, keys, BEYOND))
+        largest_short = tl.maximum(largest_short, tl.where(keys >= pivot, DEAD, keys))
+    return tl.sum(reaching), tl.min(least_reaching), tl.max(largest_short)
+
+
+@triton.jit
+def bisect(entries, k, slack, low, high):
+    """A cut that `k` to `k + slack` keys reach or, where ties allow none, the k-th largest key.
+
+    `low` and `high` must bracket that key. Also returns how many keys reach the cut and, for a tie, how many exceed it.
+    """
+    reaching, exceeding = tl.cast(entries.count, tl.int32), tl.cast(0, tl.int32)
+    while (low < high) & (reaching > k + slack):
+        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        count, least_reaching, largest_short = _split_at(entries, middle)
+        # Moving the ends to keys that occur closes in on a tie in a few passes, not 32.
+        if count >= k:
+            low, reaching = least_reaching, count
+        else:
+            high, exceeding = largest_short, count
+    return low, reaching, exceeding
+
+
+@triton.jit
+def top_k_cut(entries, k, low, high):
+    """The `k` largest entries, earlier ones first: those above the returned key, or at it before the returned place."""
+    LANES: tl.constexpr = entries.lanes.shape[0]
+    cut, reaching, taken = bisect(entries, k, 0, low, high)
+    end = tl.where(reaching > k, 0, BEYOND)
+    while (end < entries.count) & (taken < k):
+        keys, _ = read(entries, end + entries.lanes)
+        tied = (keys == cut).to(tl.int32)
+        end += tl.sum((taken + tl.cumsum(tied) - tied < k).to(tl.int32))
+        taken += tl.sum(tied)
+    return cut, end
+
+
+@triton.jit
+def collect(entries, cut, target, capacity):
+    """Write the columns whose keys reach `cut` to `target`, in order. Returns how many, or more than `capacity`."""
+    LANES: tl.constexpr = entries.lanes.shape[0]
+    start, found = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+    while (start < entries.count) & (found <= capacity):
+        keys, columns = read(entries, tl.multiple_of(start, LANES) + entries.lanes)
+        reaches = (keys >= cut).to(tl.int32)
+        places = found + tl.cumsum(reaches) - 1
+        tl.store(target + places, columns, (keys >= cut) & (places < capacity))
+        found += tl.sum(reaches)
+        start += LANES
+    tl.debug_barrier()  # other threads read what this one wrote
+    return found
