@@ -125,4 +125,4 @@ def fill_buffers(names: Names, buffers: Batch, batch: Batch) -> None:
     for buffer, table in zip(buffers[1:], batch[1:], strict=True):
         if buffer is not None and table is not None:
             # Narrowing must not wrap a bad index into a good one.
-            buffer.copy_(table.clamp(-1, 2**31 - 1) if table.itemsize > buffer.itemsize else table)
+            buffer.copy_(table.clamp(-(2**31), 2**31 - 1) if table.itemsize > buffer.itemsize else table)

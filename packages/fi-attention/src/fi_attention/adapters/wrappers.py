@@ -100,7 +100,8 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         kv_cache_sf: PagedCache | None = None,
     ) -> Result:
         """Return `out`, or `(out, lse)`, for `q` of shape `[requests * q_len_per_req, heads, size]`."""
-        if args or not (window_left is sinks is skip_softmax_threshold_scale_factor is kv_cache_sf is None):
+        plain = window_left is None and sinks is None and skip_softmax_threshold_scale_factor is None
+        if args or not plain or kv_cache_sf is not None:  # the test costs a tenth of the call
             refuse_unimplemented(
                 args=args,
                 window_left=window_left,

@@ -1,0 +1,226 @@
+"""`attention` at serving sizes, in CUDA graphs and on streams."""
+
+import math
+import random
+
+import pytest
+import torch
+
+import fi_core
+from attention_cases import (
+    DECODE,
+    DECODE_CONFIGS,
+    HOPPER_CONFIGS,
+    LAYOUTS,
+    PREFILL,
+    PREFILL_CONFIGS,
+    RAGGED,
+    SMALL_PAGES,
+    TABLE_DECODE,
+    TABLE_PREFILL,
+    Case,
+)
+from fi_attention import attention
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda")
+# Lengths on each side of the sizes of pages and tiles.
+EDGES = [0, 1, 2, 15, 16, 17, 47, 48, 49, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257, 383, 385, 513]
+
+
+def random_lengths(draw, count, longest):
+    return [draw.choice(EDGES) if draw.random() < 0.3 else int(longest ** draw.random()) for _ in range(count)]
+
+
+def prefill_patterns(seed):
+    """`(q_lens, kv_lens)` for each kind of batch."""
+    draw = random.Random(seed)
+    yield EDGES, EDGES
+    yield EDGES, EDGES[::-1]
+    yield [1500], [1500]
+    yield [70], [30_000]
+    yield [1, 1, 300, 0, 1, 40], [9000, 5, 300, 700, 0, 12_000]
+    for count in 2, 5, 17:
+        yield [*random_lengths(draw, count, 600), 40 * count], random_lengths(draw, count + 1, 5000)
+
+
+def decode_patterns(seed):
+    draw = random.Random(seed)
+    yield EDGES
+    yield [1]
+    yield [40_000]
+    yield [0] * 16
+    yield [1024] * 32
+    yield [7] * 20 + [30_000] + [130] * 20
+    for count in 2, 9, 150:
+        yield random_lengths(draw, count, 4000)
+
+
+@pytest.mark.parametrize("config", DECODE_CONFIGS, ids=str)
+def test_decode(config):
+    for turn, kv_lens in enumerate(decode_patterns(str(config)), DECODE_CONFIGS.index(config)):
+        case = Case(config, 1, kv_lens, CUDA, kv_heads=(1, 2, 3, 8)[turn % 4], layout=LAYOUTS[turn % 3])
+        case.check(causal=turn % 2 == 0)
+
+
+@pytest.mark.parametrize("config", PREFILL_CONFIGS, ids=str)
+def test_prefill(config):
+    for turn, lengths in enumerate(prefill_patterns(str(config)), PREFILL_CONFIGS.index(config)):
+        options = {"kv_heads": (1, 2, 3, 4)[turn % 4], "padding": (0, 3, 0, 200, 0)[turn % 5]}
+        case = Case(config, *lengths, CUDA, layout=LAYOUTS[turn % 3], **options)
+        case.check(causal=True)
+        case.check(causal=False, scale=0.05, out_scale=1.5)
+
+
+@pytest.mark.parametrize("q_len", [2, 4, 16, 17, 300])
+def test_several_queries_for_each_request(q_len):
+    case = Case(DECODE, q_len, [20_000, 3, 0, 517, q_len], CUDA)
+    case.check(causal=True)
+    case.check(causal=False)
+
+
+@pytest.mark.parametrize("config", [PREFILL, TABLE_PREFILL, RAGGED], ids=str)
+def test_decoding_through_q_indptr(config):
+    for kv_lens in decode_patterns(str(config)):
+        Case(config, [(1, 2, 0)[request % 3] for request in range(len(kv_lens))], kv_lens, CUDA).check(causal=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "most_queries"),
+    [(DECODE, 1), (TABLE_DECODE, 1), (PREFILL, 2), (PREFILL, 50), (RAGGED, 50), (SMALL_PAGES, 50)],
+    ids=str,
+)
+def test_over_a_thousand_requests(config, most_queries):
+    draw = random.Random(0)
+    kv_lens = random_lengths(draw, 1100, 300)
+    kv_lens[1050] = 40_000
+    q_lens = [draw.randint(0, most_queries) for _ in kv_lens] if config.q_indptr else 1
+    Case(config, q_lens, kv_lens, CUDA).check(causal=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "q_len", "kv_heads"), [(DECODE, 1, 500), (PREFILL, 40, 150), (RAGGED, 40, 11)], ids=str
+)
+def test_many_kv_heads(config, q_len, kv_heads):
+    Case(config, q_len, [700, 33], CUDA, kv_heads=kv_heads).check(causal=True)
+
+
+def skewed_case(config, **options):
+    """Its long request is split by keys and merged."""
+    return Case(config, [60, 200, 1] if config.q_indptr else 1, [20_000, 200, 900], CUDA, **options)
+
+
+@pytest.mark.parametrize("config", [DECODE, PREFILL, RAGGED, SMALL_PAGES], ids=str)
+def test_same_bits_on_every_call(config):
+    case = skewed_case(config, kv_heads=4)
+    first, *others = [attention(case.q, case.k, case.v, case.batch, causal=True, return_lse=True) for _ in range(30)]
+    case.expected(causal=True).check(*first)
+    assert all(torch.equal(out, first[0]) and torch.equal(lse, first[1]) for out, lse in others)
+
+
+@pytest.mark.parametrize("config", [DECODE, PREFILL, SMALL_PAGES], ids=str)
+def test_a_bad_page_in_one_split_spoils_only_its_request(config):
+    case = skewed_case(config)
+    case.batch.page_ids[15_000 // config.page_size] = len(case.k)
+    expected = case.expected()
+    expected.out[case.rows_of(0)] = expected.lse[case.rows_of(0)] = math.nan
+    results = case.run()
+    with pytest.raises(ValueError, match="attention: page_ids"):
+        fi_core.check_errors(wait=True)
+    expected.check(*results)
+
+
+def compilers_used(case, **options):
+    with fi_core.record_specs() as specs:
+        case.check(**options)
+    return {spec.compiler for spec in specs}
+
+
+@pytest.fixture
+def hopper():
+    if fi_core.card_of(CUDA).arch != 90:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("config", PREFILL_CONFIGS, ids=str)
+def test_the_hopper_kernel_serves_its_shapes(config):
+    for layout in LAYOUTS:
+        case = Case(config, [200, 90], [200, 400], CUDA, layout=layout)
+        assert ("cute" in compilers_used(case, causal=True)) == (config in HOPPER_CONFIGS)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("q_len", "layout", "scale"), [(1, "gaps", None), (99, "misaligned", None), (99, "gaps", -0.1), (99, "gaps", 0.0)]
+)
+def test_the_general_kernel_serves_what_the_hopper_kernel_cannot(q_len, layout, scale):
+    case = Case(PREFILL, q_len, [200, 4000], CUDA, layout=layout)
+    assert compilers_used(case, scale=scale) == {"triton"}
+
+
+@pytest.mark.parametrize("config", [DECODE, TABLE_DECODE, PREFILL, TABLE_PREFILL, RAGGED, SMALL_PAGES], ids=str)
+def test_one_graph_serves_any_lengths(config):
+    def case_of(q_lens, kv_lens):
+        room = 30_000 // (config.page_size or 1)
+        if not config.q_indptr:
+            return Case(config, 1, kv_lens, CUDA, room=room)
+        return Case(config, q_lens, kv_lens, CUDA, room=room, padding=600 - sum(q_lens))
+
+    case = case_of([5, 5, 5, 5], [5, 5, 5, 5])
+    case.check(causal=True)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = attention(case.q, case.k, case.v, case.batch, causal=True, return_lse=True)
+    for lengths in [
+        ([40, 1, 0, 9], [25_000, 3, 70, 0]),
+        ([150, 150, 150, 150], [150, 2000, 151, 7]),
+        ([0, 0, 0, 0], [0, 0, 0, 0]),
+        ([1, 1, 597, 1], [6000, 6000, 6000, 6000]),
+    ]:
+        later = case_of(*lengths)
+        case.copy_data_from(later)
+        case.copy_tables_from(later)
+        graph.replay()
+        later.expected(causal=True).check(*results)
+
+
+def spread(tensor):
+    """A copy whose first axis is so widely spaced that its last entries lie past 2^32 elements."""
+    if torch.cuda.get_device_properties(tensor.device).total_memory < 40 << 30:
+        pytest.skip("needs a GPU with 40 GiB of memory")
+    dense = tensor.contiguous()
+    stride = int(2**32 * 1.05) // len(dense) // 1024 * 1024
+    return torch.empty_strided(dense.shape, (stride, *dense.stride()[1:]), dtype=dense.dtype, device=CUDA).copy_(dense)
+
+
+@pytest.mark.parametrize("config", [DECODE, PREFILL, RAGGED, SMALL_PAGES], ids=str)
+@pytest.mark.parametrize("far", ["k and v", "q and out"])
+def test_offsets_past_32_bits(config, far):
+    case = Case(config, 30 if config.q_indptr else 1, [100] * 39 + [5000], CUDA)
+    q, k, v, out = case.q, case.k, case.v, torch.full_like(case.q, math.nan)
+    if far == "k and v":
+        k, v = spread(torch.stack([k, v], 1)).unbind(1)
+    else:
+        q, out = spread(torch.stack([q, out], 1)).unbind(1)
+    case.expected(causal=True).check(*attention(q, k, v, case.batch, causal=True, out=out, return_lse=True))
+
+
+def test_calls_on_two_streams_share_no_scratch():
+    cases = [skewed_case(config) for config in (DECODE, PREFILL, DECODE, PREFILL)]
+    streams, results = [torch.cuda.Stream() for _ in cases], []
+    torch.cuda.synchronize()
+    for _ in range(5):
+        for case, stream in zip(cases, streams, strict=True):
+            with torch.cuda.stream(stream):
+                results.append(attention(case.q, case.k, case.v, case.batch, return_lse=True))
+    torch.cuda.synchronize()
+    for case, result in zip(cases, results[-len(cases) :], strict=True):
+        case.expected().check(*result)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("config", [DECODE, PREFILL], ids=str)
+def test_not_the_current_device(config):
+    Case(config, 50 if config.q_indptr else 1, [3000, 9], torch.device("cuda", 1)).check()
+    assert torch.cuda.current_device() == 0
