@@ -34,4 +34,5 @@ def test_hopper_gets_its_own_kernels():
 
 
 def test_no_kernel_spills_on_hopper():
-    assert {entry.spec.json: entry.spilled_bytes for entry in entries_for("h100") if entry.spilled_bytes} == {}
+    spilling = [entry for entry in entries_for("h100") if entry.spilled_bytes]
+    assert not spilling, "\n".join(f"{entry.spilled_bytes} bytes in {entry.spec.json}" for entry in spilling)

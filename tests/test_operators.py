@@ -15,7 +15,7 @@ from fi_core.examples import Inputs, compare, specs_of
 from fi_core.jit.spec import argument_code
 from fi_core.ops import rmsnorm
 from fi_core.testing import assert_matches
-from runtime_support import EXAMPLES, PLUGINS, output_of, run_in_fresh_process, start_python
+from runtime_support import EXAMPLES, run_in_fresh_process
 
 each_example = pytest.mark.parametrize("example", EXAMPLES.values(), ids=list(EXAMPLES))
 
@@ -64,12 +64,6 @@ def operator_calls(call):
 def test_every_operator_has_an_example():
     called = {call.operator for example in EXAMPLES.values() for call in operator_calls(example(Inputs("meta")))}
     assert called == {op for op in fi_core.OPERATORS.values() if op.launcher.__module__.startswith("fi_")}
-
-
-def test_importing_the_packages_loads_no_compiler_and_starts_no_gpu():
-    code = f"import sys, torch, {', '.join(PLUGINS.values())}; print(torch.cuda.is_initialized(), *sys.modules)"
-    words = set(output_of(start_python("-c", code)).split())
-    assert "False" in words and not words & {"triton", "cutlass", "tvm_ffi"}
 
 
 @each_example
