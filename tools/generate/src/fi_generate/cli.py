@@ -1,0 +1,149 @@
+"""`python -m fi_generate`."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import torch
+
+import fi_core
+
+from .checkpoint import Checkpoint, DownloadError
+from .config import SHAPES
+from .engine import Engine
+from .model import Llama
+from .runner import kernel_specs
+from .scheduler import Limits, Request, Sampling
+from .weights import randomize_weights
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO_PROMPT = "Explain in a few sentences why the sky is blue."
+_COUNT = click.IntRange(min=1)
+
+
+class _Command(click.Command):
+    """Shows a user's mistake as one message, not as a traceback."""
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except DownloadError as error:
+            raise click.ClickException(f"{error}\nWith no network, pass --random-weights or --model FOLDER.") from error
+        except (ValueError, fi_core.KernelUnavailableError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.command(cls=_Command, context_settings={"show_default": True})
+@click.argument("prompts", nargs=-1)
+@click.option("--model", "name", show_default=DEMO_MODEL, help="A Hugging Face name or a folder.")
+@click.option("--max-new-tokens", type=_COUNT, default=128, help="The longest reply.")
+@click.option("--temperature", default=0.0, help="0 takes the likeliest token.")
+@click.option("--top-k", type=_COUNT, help="Sample from this many of the likeliest tokens.")
+@click.option("--top-p", default=1.0, help="Then from the likeliest that sum to this probability.")
+@click.option("--seed", default=0, help="Seeds sampling, random weights and random prompts.")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), show_default="cuda if there is one")
+@click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), show_default="bfloat16; float32 on cpu")
+@click.option("--max-batch", type=_COUNT, default=Limits.max_batch, help="Requests that run at once.")
+@click.option("--chunk", type=_COUNT, default=Limits.chunk, help="Tokens computed in one step.")
+@click.option("--pages", type=_COUNT, default=Limits.pages, help="Pages in the KV cache.")
+@click.option("--page-size", type=_COUNT, default=Limits.page_size, help="Tokens in a page.")
+@click.option(
+    "--random-weights",
+    "shape",
+    type=click.Choice(list(SHAPES)),
+    is_flag=False,
+    flag_value="smollm2-135m",
+    help="Run random prompts through seeded weights, with no download. The first shape is the default.",
+)
+@click.option("--random-prompts", type=(_COUNT, _COUNT), metavar="COUNT LENGTH", show_default="1 32")
+@click.option("--build-for", "card", type=click.Choice(list(fi_core.CARDS)), help="Only build this card's kernels.")
+@click.option("--bundle", type=click.Path(file_okay=False, path_type=Path), help="Build into this folder.")
+def main(
+    prompts: tuple[str, ...],
+    name: str | None,
+    max_new_tokens: int,
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+    seed: int,
+    device: str | None,
+    dtype: str | None,
+    shape: str | None,
+    random_prompts: tuple[int, int] | None,
+    card: str | None,
+    bundle: Path | None,
+    **capacity: int,
+) -> None:
+    """Answer PROMPTS in one batch. Replies go to stdout, the first as it is written; the speed goes to stderr."""
+    if shape and (prompts or name):
+        raise click.UsageError("--random-weights has no tokenizer or checkpoint, so it takes no PROMPTS or --model")
+    if random_prompts and not shape:
+        raise click.UsageError("--random-prompts needs --random-weights")
+    if bundle and not card:
+        raise click.UsageError("--bundle needs --build-for")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise click.UsageError("--device cuda needs a GPU, and torch finds none")
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    on_gpu = device == "cuda" or card is not None
+    if on_gpu and dtype == "float32":
+        raise click.UsageError("--dtype float32 runs only with --device cpu; a GPU needs bfloat16 or float16")
+    number_type = getattr(torch, dtype or ("bfloat16" if on_gpu else "float32"))
+    limits, sampling = Limits(**capacity), Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+
+    if card:
+        config = SHAPES[shape] if shape else Checkpoint(name or DEMO_MODEL).config
+        entries = fi_core.build(kernel_specs(config, limits, number_type, card), bundle)
+        click.echo(f"{len(entries)} kernels for {card} are in {bundle or 'the cache'}", err=True)
+        return
+
+    texts: list[Callable[[int], str]]
+    if shape:
+        model = Llama(SHAPES[shape], number_type, device)
+        randomize_weights(model, seed)
+        (count, length), draw = random_prompts or (1, 32), random.Random(seed)
+        encoded = [draw.choices(range(model.config.vocab_size), k=length) for _ in range(count)]
+        stop_tokens, texts = frozenset[int](), [lambda token: f"{token} "]
+    else:
+        checkpoint = Checkpoint(name or DEMO_MODEL)
+        encoded = [checkpoint.encode(prompt) for prompt in prompts or [DEMO_PROMPT]]
+        model = checkpoint.load(number_type, device)
+        stop_tokens, texts = checkpoint.stop_tokens, [checkpoint.text_stream() for _ in encoded]
+        if not prompts:
+            click.secho(f"> {DEMO_PROMPT}", bold=True, err=True)
+    requests = [
+        Request(prompt, max_new_tokens, replace(sampling, seed=seed + index), stop_tokens)
+        for index, prompt in enumerate(encoded)
+    ]
+    with fi_core.record_specs() as specs:
+        _print_replies(Engine(model, limits), requests, texts)
+    click.echo(f"Backend: {_backend(model, specs)}", err=True)
+
+
+def _print_replies(engine: Engine, requests: Sequence[Request], texts: Sequence[Callable[[int], str]]) -> None:
+    """Run all the requests, and print the replies of as many as there are `texts`."""
+    for request in requests:
+        engine.add(request)
+    start, seconds = time.perf_counter(), []
+    for request, token in engine.generate():
+        seconds.append(time.perf_counter() - start)
+        if request is requests[0]:
+            click.echo(texts[0](token), nl=False)
+    click.echo()
+    for request, text in zip(requests[1:], texts[1:], strict=False):
+        click.echo("\n" + "".join(map(text, request.output)))
+    click.echo(
+        f"\n{len(seconds) / seconds[-1]:,.1f} tokens/s: {len(seconds):,} new tokens in {seconds[-1]:.2f} s, "
+        f"the first after {1000 * seconds[0]:,.0f} ms, from {sum(r.prompt_length for r in requests):,} prompt tokens",
+        err=True,
+    )
+
+
+def _backend(model: Llama, specs: Sequence[fi_core.Spec]) -> str:
+    dtype = str(model.dtype).removeprefix("torch.")
+    if not specs:
+        return f"PyTorch references on the CPU, {dtype}"
+    kernels = ", ".join(dict.fromkeys(f"{spec.name} ({spec.compiler})" for spec in specs))
+    return f"{torch.cuda.get_device_name(model.device)}, {dtype}, kernels {kernels}"

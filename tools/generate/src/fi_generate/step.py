@@ -1,0 +1,100 @@
+"""Turns a step's chunks into device tensors, with one copy from the host."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .scheduler import GREEDY, Chunk, Limits
+
+
+class Step(NamedTuple):
+    # One entry for each token.
+    tokens: Tensor
+    positions: Tensor
+    batch_indices: Tensor
+    # Where each request's tokens and pages lie.
+    q_indptr: Tensor
+    kv_indptr: Tensor
+    page_ids: Tensor
+    last_page_len: Tensor
+    # How each request samples.
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    seed: Tensor
+    offset: Tensor
+
+    @property
+    def is_decode(self) -> bool:
+        return len(self.tokens) == len(self.last_page_len)
+
+
+_DTYPES = dict.fromkeys(Step._fields, torch.int32)
+_DTYPES.update(temperature=torch.float32, top_p=torch.float32, seed=torch.int64, offset=torch.int64)
+
+
+class StepBuffer:
+    """Holds every field of a `Step` at a fixed address, as CUDA graphs need, in one block with a twin on the host."""
+
+    def __init__(self, limits: Limits, vocab_size: int, device: torch.device) -> None:
+        self._limits, self._vocab_size = limits, vocab_size
+        capacity = self._lengths(limits.chunk, limits.max_batch)
+        sizes = [-(-capacity[name] * dtype.itemsize // 16) * 16 for name, dtype in _DTYPES.items()]  # 16-byte aligned
+
+        def fields(block: Tensor) -> dict[str, Tensor]:
+            parts = block.split_with_sizes(sizes)
+            return {name: part.view(dtype) for (name, dtype), part in zip(_DTYPES.items(), parts, strict=True)}
+
+        self._host_block = torch.zeros(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self._device_block = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
+        self._host = {name: field.numpy() for name, field in fields(self._host_block).items()}
+        self._device = fields(self._device_block)
+
+    def view(self, tokens: int, requests: int) -> Step:
+        return Step(**{name: self._device[name][:length] for name, length in self._lengths(tokens, requests).items()})
+
+    def upload(self, chunks: Sequence[Chunk], padding: int = 0) -> None:
+        """Describe `chunks`, then `padding` one-token requests that own no page and so leave the cache alone.
+
+        The copy does not block: wait for the step's result before the next upload.
+        """
+        positions: list[int] = []
+        tokens, batch_indices, kv_indptr, page_ids = [], [], [0], array("i")
+        for index, (request, start, stop) in enumerate(chunks):
+            tokens += request.tokens[start:stop]
+            positions += range(start, stop)
+            batch_indices += [index] * (stop - start)
+            page_ids += request.pages[: self._limits.pages_for(stop)]
+            kv_indptr.append(len(page_ids))
+        sampling = [chunk.request.sampling for chunk in chunks] + [GREEDY] * padding
+        zeros, vocab_size = [0] * padding, self._vocab_size
+        values: dict[str, Sequence[float]] = {
+            "tokens": tokens + zeros,
+            "positions": positions + zeros,
+            "batch_indices": batch_indices + [-1] * padding,
+            "q_indptr": [0, *accumulate([chunk.stop - chunk.start for chunk in chunks] + [1] * padding)],
+            "kv_indptr": kv_indptr + [len(page_ids)] * padding,
+            "page_ids": page_ids,
+            "last_page_len": [(chunk.stop - 1) % self._limits.page_size + 1 for chunk in chunks] + zeros,
+            # Greedy is top-1, so one sampler and one graph serve any mix of requests.
+            "temperature": [row.temperature or 1.0 for row in sampling],
+            "top_k": [min(row.top_k or vocab_size, vocab_size) if row.temperature else 1 for row in sampling],
+            "top_p": [row.top_p for row in sampling],
+            "seed": [row.seed for row in sampling],
+            "offset": [chunk.stop for chunk in chunks] + zeros,
+        }
+        for name, value in values.items():
+            self._host[name][: len(value)] = value
+        self._device_block.copy_(self._host_block, non_blocking=True)
+
+    def _lengths(self, tokens: int, requests: int) -> dict[str, int]:
+        return {
+            **dict.fromkeys(Step._fields, requests),
+            **dict.fromkeys(["tokens", "positions", "batch_indices"], tokens),
+            **dict.fromkeys(["q_indptr", "kv_indptr"], requests + 1),
+            "page_ids": self._limits.pages,
+        }
