@@ -126,19 +126,22 @@ def _print_replies(engine: Engine, requests: Sequence[Request], texts: Sequence[
     """Run all the requests, and print the replies of as many as there are `texts`."""
     for request in requests:
         engine.add(request)
-    start, seconds = time.perf_counter(), []
+    start, arrivals = time.perf_counter(), []
     for request, token in engine.generate():
-        seconds.append(time.perf_counter() - start)
         if request is requests[0]:
+            arrivals.append(time.perf_counter() - start)
             click.echo(texts[0](token), nl=False)
+    seconds = time.perf_counter() - start
     click.echo()
     for request, text in zip(requests[1:], texts[1:], strict=False):
         click.echo("\n" + "".join(map(text, request.output)))
-    click.echo(
-        f"\n{len(seconds) / seconds[-1]:,.1f} tokens/s: {len(seconds):,} new tokens in {seconds[-1]:.2f} s, "
-        f"the first after {1000 * seconds[0]:,.0f} ms, from {sum(r.prompt_length for r in requests):,} prompt tokens",
-        err=True,
-    )
+
+    new, read = sum(len(request.output) for request in requests), sum(request.prompt_length for request in requests)
+    speed = f"{new / seconds:,.1f} tokens/s: {new:,} new tokens from {read:,} prompt tokens in {seconds:.2f} s"
+    latency = f"First token after {1000 * arrivals[0]:,.0f} ms"
+    if len(arrivals) > 1:
+        latency += f", then one every {1000 * (arrivals[-1] - arrivals[0]) / (len(arrivals) - 1):.2f} ms"
+    click.echo(f"\n{speed}\n{latency}", err=True)
 
 
 def _backend(model: Llama, specs: Sequence[fi_core.Spec]) -> str:
