@@ -111,6 +111,7 @@ def finish_keeping_logits(engine, requests):
         keys.fill_(torch.nan)
         values.fill_(torch.nan)
     finish(engine, requests)
+    del engine.runner.run  # a cycle would leave its graphs to the collector, which may run during another capture
     return [torch.stack(logits[request]) for request in requests], steps
 
 
