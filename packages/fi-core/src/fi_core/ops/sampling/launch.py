@@ -54,7 +54,7 @@ def _choose(arch: int, dtype: torch.dtype, vocabulary: int, joint: bool, *vector
             errors="int64",
         ),
         constants=dict(GROUP=group, MOST_GROUPS=_MOST_GROUPS),
-        options=dict(num_warps=8),
+        options=dict(num_warps=8, maxnreg=128),  # the kernel's THREADS, and two programs to an SM
     )
     return _Kernels(summarise, draw, groups, pieces)
 

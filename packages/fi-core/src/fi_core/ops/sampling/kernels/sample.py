@@ -14,6 +14,7 @@ from fi_core.ops.sampling.kernels.noise import waiting_times, words_from, words_
 from fi_core.ops.sampling.kernels.select import (
     BEYOND,
     DEAD,
+    THREADS,
     Entries,
     Row,
     bisect,
@@ -23,9 +24,6 @@ from fi_core.ops.sampling.kernels.select import (
     top_k_cut,
     value_of,
 )
-
-_NARROW = tl.constexpr(256)
-_WIDE = tl.constexpr(4096)
 
 
 @triton.jit
@@ -128,12 +126,14 @@ def _draw_from_row(logits, maxima, masses, row, k, p, stream, scratch, GROUP: tl
         bound, _reaching, _exceeding = bisect(groups, k, tl.minimum(k, GROUPS - k) // 4, bound, top)
         bound = tl.maximum(bound, DEAD + 1)
         count = collect(groups, bound, listed_groups, MOST_GROUPS) * GROUP
-        listed = collect(Entries(tokens, listed_groups, GROUP, count, tl.arange(0, _WIDE)), bound, shortlist, CAPACITY)
+        listed = collect(
+            Entries(tokens, listed_groups, GROUP, count, tl.arange(0, 16 * THREADS)), bound, shortlist, CAPACITY
+        )
     if listed <= CAPACITY:
-        few = Entries(tokens, shortlist, 1, listed, tl.arange(0, _NARROW))
+        few = Entries(tokens, shortlist, 1, listed, tl.arange(0, THREADS))
         token = _filter_and_draw(few, k, p, bound, top, row_mass, stream)
     else:
-        every = Entries(tokens, None, 1, VOCABULARY, tl.arange(0, _WIDE))
+        every = Entries(tokens, None, 1, VOCABULARY, tl.arange(0, 8 * THREADS))
         token = _filter_and_draw(every, k, p, bound, top, row_mass, stream)
     return token
 

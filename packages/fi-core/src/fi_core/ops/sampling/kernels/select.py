@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+THREADS = tl.constexpr(256)
 DEAD = tl.constexpr(-0x7F800000)  # the key of -inf, of NaN, and of the places past a list's end
 BEYOND = tl.constexpr(2**31 - 1)  # above every key and place
 
@@ -44,14 +45,19 @@ def value_of(key):
 
 
 @triton.jit
+def _columns_at(entries, places, inside):
+    if entries.runs is None:
+        return places
+    else:
+        return tl.load(entries.runs + places // entries.run, inside, 0) * entries.run + places % entries.run
+
+
+@triton.jit
 def read(entries, places):
     """The keys at these places of the list, and their columns in its row."""
     row, inside = entries.row, places < entries.count
-    if entries.runs is None:
-        columns = places
-    else:
-        columns = tl.load(entries.runs + places // entries.run, inside, 0) * entries.run + places % entries.run
-        inside &= columns < row.width
+    columns = _columns_at(entries, places, inside)
+    inside &= columns < row.width
     values = tl.load(row.ptr + columns.to(tl.int64) * row.stride, inside, float("-inf"))
     return key_of(values.to(tl.float32)), columns
 
@@ -59,7 +65,7 @@ def read(entries, places):
 @triton.constexpr_function
 def stages(lanes):
     """Only the lists that take wide tiles are long enough to gain from loading ahead."""
-    return 3 if lanes > 2048 else 1
+    return 5 if lanes > THREADS.value else 1
 
 
 @triton.jit
@@ -98,7 +104,6 @@ def bisect(entries, k, slack, low, high):
 @triton.jit
 def top_k_cut(entries, k, low, high):
     """The `k` largest entries, earlier ones first: those above the returned key, or at it before the returned place."""
-    LANES: tl.constexpr = entries.lanes.shape[0]
     cut, reaching, taken = bisect(entries, k, 0, low, high)
     end = tl.where(reaching > k, 0, BEYOND)
     while (end < entries.count) & (taken < k):
@@ -110,16 +115,31 @@ def top_k_cut(entries, k, low, high):
 
 
 @triton.jit
+def _lowest_bit(words):
+    """Its position, read from the exponent of the bit as a float."""
+    return ((words & -words).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+
+
+@triton.jit
 def collect(entries, cut, target, capacity):
-    """Write the columns whose keys reach `cut` to `target`, in order. Returns how many, or more than `capacity`."""
-    LANES: tl.constexpr = entries.lanes.shape[0]
+    """Write the columns whose keys reach `cut` to `target`, in order. Returns how many, or more than `capacity`.
+
+    Few do, so each thread packs its share of a tile into the bits of one word and visits only those that are set.
+    """
+    BITS: tl.constexpr = entries.lanes.shape[0] // THREADS
+    tl.static_assert(BITS <= 16)
     start, found = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
     while (start < entries.count) & (found <= capacity):
-        keys, columns = read(entries, tl.multiple_of(start, LANES) + entries.lanes)
-        reaches = (keys >= cut).to(tl.int32)
-        places = found + tl.cumsum(reaches) - 1
-        tl.store(target + places, columns, (keys >= cut) & (places < capacity))
-        found += tl.sum(reaches)
-        start += LANES
+        keys, _columns = read(entries, tl.multiple_of(start, entries.lanes.shape[0]) + entries.lanes)
+        # One sum gives the bits, in the low half, and their count.
+        both = tl.sum(tl.where(keys >= cut, (1 << entries.lanes % BITS) + 0x10000, 0).reshape(THREADS, BITS), 1)
+        words, counts = both & 0xFFFF, both >> 16
+        slots = found + tl.cumsum(counts) - counts
+        for nth in range(tl.max(counts)):
+            columns = _columns_at(entries, start + tl.arange(0, THREADS) * BITS + _lowest_bit(words), words != 0)
+            tl.store(target + slots + nth, columns, (words != 0) & (slots + nth < capacity))
+            words &= words - 1
+        found += tl.sum(counts)
+        start += entries.lanes.shape[0]
     tl.debug_barrier()  # other threads read what this one wrote
     return found
