@@ -15,7 +15,7 @@ def random(device, *shape):
     return view_in_nans(torch.randn(shape, dtype=sixteen_bit(device), device=device))
 
 
-@pytest.mark.parametrize("shape", [(3, 1), (5, 3, 128), (3, 4096), (2, 1001), (2, 40_000)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 1), (5, 3, 128), (3, 4096), (2, 1001), (2, 8193), (2, 40_000)], ids=str)
 def test_rmsnorm_of_views(shape, any_device):
     x, out, weight = random(any_device, *shape), random(any_device, *shape), random(any_device, shape[-1])
     assert rmsnorm(x, weight, out=out) is out

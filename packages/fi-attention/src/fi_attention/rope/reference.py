@@ -18,7 +18,7 @@ def rope(
     second = slice(half, rotary_size) if is_neox else slice(1, rotary_size, 2)
 
     def rotate(tensor: torch.Tensor) -> torch.Tensor:
-        heads = tensor.flatten(1).unflatten(1, (-1, head_size)).to(torch.float32, copy=True)
+        heads = torch.unflatten(tensor.flatten(1), 1, (-1, head_size)).to(torch.float32, copy=True)
         x, y = heads[..., first], heads[..., second]
         heads[..., first], heads[..., second] = x * cos - y * sin, y * cos + x * sin
         return heads.reshape(tensor.shape).to(tensor.dtype)

@@ -8,7 +8,7 @@ from fi_core.sizes import ceil_div, next_power_of_2
 
 _PER_WARP = 512
 _MOST_WARPS = 16
-_WIDEST_IN_REGISTERS = 16384
+_PIECE = 4096  # of a row that is too wide for registers
 
 
 @functools.cache
@@ -17,7 +17,8 @@ def _choose(
 ) -> tuple[Spec, int]:
     """The kernel, and how many elements one program takes."""
     rows = view(dtype, *[None] * (rank - 1), width)
-    block = next_power_of_2(width) if width <= _WIDEST_IN_REGISTERS else _MOST_WARPS * _PER_WARP // 2
+    widest = 16384 if width * dtype.itemsize % 16 == 0 else 8192  # narrow loads take more registers
+    block = next_power_of_2(width) if width <= widest else _PIECE
     tile_rows = max(_PER_WARP // block, 1)
     warps = tile_rows * block // _PER_WARP if width <= block else _MOST_WARPS
     spec = Spec(

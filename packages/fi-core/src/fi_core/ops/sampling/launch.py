@@ -32,7 +32,7 @@ def _choose(arch: int, dtype: torch.dtype, vocabulary: int, joint: bool, *vector
     summary = view(torch.float32, None, groups)
     logits = view(dtype, None, vocabulary, aligned=vocabulary * dtype.itemsize % 16 == 0)
     shared: dict[str, View | None] = dict(logits=logits, maxima=summary, masses=summary if joint else None)
-    indices, top_ks, top_ps, seeds, offsets = (kind and view(kind, None, aligned=False) for kind in vectors)
+    indices, top_ks, top_ps, seeds, offsets = (x if x is None else view(x, None, aligned=False) for x in vectors)
     summarise = Spec(f"{_KERNELS}:summarise", arch, shared, dict(GROUP=group, GROUPS=tile // group), dict(num_warps=4))
     draw = Spec(
         f"{_KERNELS}:draw",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-THREADS = tl.constexpr(256)
+THREADS = tl.constexpr(256)  # in a program
 DEAD = tl.constexpr(-0x7F800000)  # the key of -inf, of NaN, and of the places past a list's end
 BEYOND = tl.constexpr(2**31 - 1)  # above every key and place
 
