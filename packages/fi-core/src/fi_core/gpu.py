@@ -37,6 +37,19 @@ class Gpu:
         """Whether a CuTe DSL kernel can run. If not, the launcher uses its general kernel."""
         return _loads(spec)
 
+    def try_launch(self, spec: Spec, grid: Grid, *arguments: Any) -> bool:
+        """Run a CuTe DSL kernel. Returns False, having done nothing, if it is unavailable or a view is misaligned."""
+        function = self._functions.get(spec.json) or (self.has(spec) and self._function(spec))
+        if not function:
+            return False
+        try:
+            function(*grid, *arguments)
+        except ValueError:
+            if misaligned_views(spec, arguments):
+                return False
+            raise
+        return True
+
     error_record = staticmethod(device_errors.address_of)
 
     def _function(self, spec: Spec) -> Callable[..., int | None]:
@@ -99,6 +112,12 @@ class _DryRun(_Recorder):
         self._note(spec)
         if misaligned := misaligned_views(spec, arguments):
             self._note(spec.without_alignment(misaligned))
+
+    def try_launch(self, spec: Spec, grid: Grid, *arguments: Any) -> bool:
+        if not self.has(spec):
+            return False
+        self._note(spec)
+        return not misaligned_views(spec, arguments)
 
     def has(self, spec: Spec) -> bool:
         failure = None if builder.find(spec) else builder.import_failure("cutlass.cute")

@@ -1,21 +1,52 @@
-"""Attention on the GPU: a planner unless the batch only decodes, the attention kernel, and a merge of its splits."""
+"""Attention on the GPU: one launch for decoding on Hopper, and otherwise a planner, a kernel and a merge."""
 
+import functools
 import math
+import secrets
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fi_attention.gqa import specs
 from fi_attention.gqa.kernels.work import RECORD_WORDS
-from fi_core import Gpu
-from fi_core.gpu import is_aligned
+from fi_core import Card, Gpu, Spec
 
 _LOG2_E = math.log2(math.e)
+_STAMP = secrets.randbits(64) - 2**63
 _MAX_PARTIAL_BYTES = 48 << 20
 # Splitting so few keys would cost more than the launch of the merge.
 _NEVER_SPLIT_KEYS = 512
 # Heads whose pieces run together. With more, too few blocks at a time would share one head's keys in L2.
 _SECTION_HEADS = 8
+
+
+class _Decode(NamedTuple):
+    spec: Spec
+    grid: tuple[int, int, int]
+    scratch_size: int
+
+
+@functools.lru_cache(4096)  # spares every layer after the first this arithmetic
+def _describe(
+    card: Card,
+    dtype: torch.dtype,
+    q_shape: torch.Size,
+    v_shape: torch.Size,
+    requests: int,
+    wants_lse: bool,
+    *index_dtypes: torch.dtype | None,
+) -> tuple[specs.Layer, _Decode | None]:
+    if dtype is torch.float32:
+        raise ValueError("q has dtype torch.float32, but on a GPU it needs torch.bfloat16 or torch.float16")
+    (tokens, q_heads, qk_size), (*slots, heads, v_size) = q_shape, v_shape
+    page_size = slots[1] if len(slots) == 2 else None
+    layer = specs.Layer(card, dtype, qk_size, v_size, q_heads // heads, page_size, wants_lse, *index_dtypes)
+    if layer.q_indptr or tokens * layer.full_group > specs.FEW_ROWS * requests:
+        return layer, None
+    rows = 8 if tokens * layer.full_group <= 8 * requests else specs.FEW_ROWS
+    spec, blocks = specs.hopper_decode(layer, rows), max(card.sm_count // heads, 1)
+    return layer, spec and _Decode(spec, (heads, blocks, 1), blocks * heads * rows * layer.partial_width)
 
 
 def attention(
@@ -34,66 +65,50 @@ def attention(
     out: Tensor,
     lse: Tensor | None,
 ) -> None:
-    (tokens, q_heads, qk_size), v_shape, dtype = q.shape, v.shape, q.dtype
-    if dtype is torch.float32:
-        raise ValueError("q has dtype torch.float32, but on a GPU it needs torch.bfloat16 or torch.float16")
-    if not tokens * q_heads:
+    q_shape, v_shape = q.shape, v.shape
+    if 0 in q_shape:
         return
-    requests = kv_lens.shape[0] if kv_lens is not None else 1 if kv_indptr is None else kv_indptr.shape[0] - 1
-    layer = specs.Layer(
-        gpu.card,
-        dtype,
-        qk_size,
-        v_shape[-1],
-        q_heads // v_shape[-2],
-        None if page_ids is None else v_shape[1],
-        lse is not None,
-        *[x if x is None else x.dtype for x in (q_indptr, kv_indptr, page_ids, last_page_len, kv_lens)],
-    )
-    keys = kv_indptr, page_ids, last_page_len, kv_lens
+    requests = kv_lens.numel() if kv_lens is not None else 1 if kv_indptr is None else kv_indptr.numel() - 1
+    layer, decode = _describe(
+        gpu.card, q.dtype, q_shape, v_shape, requests, lse is not None,
+        None if q_indptr is None else q_indptr.dtype,
+        None if kv_indptr is None else kv_indptr.dtype,
+        None if page_ids is None else page_ids.dtype,
+        None if last_page_len is None else last_page_len.dtype,
+        None if kv_lens is None else kv_lens.dtype,
+    )  # fmt: skip
     errors, scale = gpu.error_record("attention"), scale * _LOG2_E
-    kernels = specs.for_shares(layer, min(tokens // requests, 128)) if q_indptr is None else None
-    kernels = kernels or _choose_planned(gpu, layer, tokens, requests, scale, (q, k, v, out))
-    heads, workers = q_heads // kernels.group, gpu.card.sm_count * kernels.tiles.blocks_per_sm
+    if decode and gpu.try_launch(
+        decode.spec, decode.grid, q, k, v, kv_indptr, page_ids, last_page_len, kv_lens, out, lse,
+        q.new_empty(decode.scratch_size, dtype=torch.float32), errors, scale, out_scale, _STAMP, int(causal), requests,
+    ):  # fmt: skip
+        return
 
-    if kernels.plan is None:
-        q_len, shares = tokens // requests, max(workers // heads, 1)
-        rows = q_len * kernels.group
-        merges = q.new_empty((min(shares, requests), RECORD_WORDS), dtype=torch.int32)
-        partials = q.new_empty((2 * shares * (shares > 1), heads, rows, kernels.partial_width), dtype=torch.float32)
+    tokens, heads = q_shape[0], q_shape[1] // layer.group
+    section = specs.largest_divisor(heads, _SECTION_HEADS)
+    may_split = (v_shape[0] if page_ids is None else page_ids.shape[-1] * v_shape[1]) > _NEVER_SPLIT_KEYS
+
+    def run(kernels: specs.Planned) -> bool:
+        slots = min(4 * kernels.workers, _MAX_PARTIAL_BYTES // (4 * kernels.rows * layer.partial_width)) // heads
+        slots *= may_split
+        pieces = tokens // (kernels.rows // layer.group) + requests + 1 + slots
+        plan = q.new_empty((1 + pieces + slots // 2, RECORD_WORDS), dtype=torch.int32)
+        partials = q.new_empty((slots, heads, kernels.rows, layer.partial_width), dtype=torch.float32)
         gpu.launch(
-            kernels.attend, (heads, shares, 1),
-            q, k, v, *keys, out, lse, merges, partials, errors, scale, out_scale, causal, requests, q_len,
+            kernels.plan, (min(requests + 1, 4 * gpu.card.sm_count), 1, 1), k, q_indptr, kv_indptr, page_ids, last_page_len,
+            kv_lens, plan, errors, causal, requests, tokens, heads, kernels.workers, slots,
         )  # fmt: skip
-        merges_at_once = min(shares, requests) * (shares > 1)
-    else:
-        rows, tile_tokens = kernels.tiles.rows, kernels.tiles.rows // kernels.group
-        most_keys = v_shape[0] if page_ids is None else page_ids.shape[-1] * v_shape[1]
-        slots = min(4 * workers, _MAX_PARTIAL_BYTES // (4 * rows * kernels.partial_width)) // heads
-        slots *= most_keys > _NEVER_SPLIT_KEYS
-        most_pieces = tokens // tile_tokens + requests + 1 + slots
-        plan = q.new_empty((1 + most_pieces, RECORD_WORDS), dtype=torch.int32)
-        merges = q.new_empty((slots // 2, RECORD_WORDS), dtype=torch.int32)
-        partials = q.new_empty((slots, heads, rows, kernels.partial_width), dtype=torch.float32)
-        gpu.launch(
-            kernels.plan, (min(requests + 1, gpu.card.sm_count), 1, 1),
-            k, q_indptr, *keys, plan, merges, errors, causal, requests, tokens, heads, workers, slots, tile_tokens,
-        )  # fmt: skip
-        section = specs.largest_divisor(heads, _SECTION_HEADS)
-        persistent = kernels.attend.compiler == "cute"
-        grid = (min(workers, most_pieces * heads), 1, 1) if persistent else (most_pieces * section, heads // section, 1)
-        gpu.launch(kernels.attend, grid, q, k, v, page_ids, out, lse, plan, partials, errors, scale, out_scale, section)
-        merges_at_once = min(slots // 2, -(-8 * gpu.card.sm_count * kernels.merge_rows // (heads * rows)))
+        arguments = q, k, v, page_ids, out, lse, plan, partials, errors, scale, out_scale, section
+        if kernels.attend.compiler == "triton":
+            gpu.launch(kernels.attend, (pieces * section, heads // section, 1), *arguments)
+        elif not gpu.try_launch(kernels.attend, (min(kernels.workers, pieces * heads), 1, 1), *arguments):
+            return False
+        if slots > 1:
+            gpu.launch(kernels.merge, (4 * gpu.card.sm_count, 1, 1), plan, partials, out, lse)
+        return True
 
-    gpu.launch(kernels.merge, (merges_at_once, heads, -(-rows // kernels.merge_rows)), merges, partials, out, lse)
-
-
-def _choose_planned(
-    gpu: Gpu, layer: specs.Layer, tokens: int, requests: int, scale: float, tensors: tuple[Tensor, ...]
-) -> specs.Kernels:
     few_rows = tokens * layer.full_group <= specs.FEW_ROWS * requests
-    # The Hopper kernel scales scores after taking their maximum, and its copy engine needs real, aligned tensors.
-    hopper = None if few_rows or not scale > 1e-30 else specs.for_hopper_plan(layer)
-    if hopper and all(x.numel() and is_aligned(x) for x in tensors) and gpu.has(hopper.attend):
-        return hopper
-    return specs.for_general_plan(layer, few_rows)
+    # The Hopper kernel scales scores after taking their maximum, and its copy engine needs a cache that exists.
+    hopper = specs.hopper_prefill(layer) if not few_rows and scale > 1e-30 and v_shape[0] else None
+    if not (hopper and gpu.has(hopper.attend) and run(hopper)):
+        run(specs.general(layer, few_rows))

@@ -8,10 +8,11 @@ import torch
 from fi_attention.gqa.kernels.work import PARTIAL_PADDING, RECORD_WORDS
 from fi_core import Card, Spec, view
 from fi_core.jit.spec import Argument
+from fi_core.sizes import ceil_div, next_power_of_2
 
 _KERNELS = "fi_attention.gqa.kernels"
-_RECORDS = view(torch.int32, None, RECORD_WORDS)
-_SCALES: dict[str, Argument] = {"errors": "int64", "scale": "float32", "out_scale": "float32"}
+_BATCH = "kv_indptr page_ids last_page_len kv_lens"
+_PLANNED = "q k v page_ids out lse plan partials errors scale out_scale section"
 FEW_ROWS = 16
 
 
@@ -31,58 +32,52 @@ class Layer(NamedTuple):
     last_page_len: torch.dtype | None
     kv_lens: torch.dtype | None
 
+    @property
+    def max_rows(self) -> int:
+        """Of the general kernel's tile. The accumulator of a taller one would not fit the registers."""
+        return 64 if max(self.qk_size, self.v_size) <= 256 else FEW_ROWS
 
-class Tiles(NamedTuple):
-    rows: int
-    keys: int
-    blocks_per_sm: int
-    warps: int = 4
-    stages: int = 3
+    @property
+    def group(self) -> int:
+        """The query heads packed into one tile. A larger group acts as several, which read the same KV head."""
+        return largest_divisor(self.full_group, self.max_rows)
+
+    @property
+    def partial_width(self) -> int:
+        return (ceil_div(self.v_size, PARTIAL_PADDING) + 1) * PARTIAL_PADDING
+
+    @property
+    def suits_hopper(self) -> bool:
+        return self.card.arch == 90 and self.qk_size == self.v_size and self.qk_size in (64, 128)
 
 
-class Kernels(NamedTuple):
+class Planned(NamedTuple):
+    """A planner, the attention kernel that runs its pieces, and the merge."""
+
+    plan: Spec
     attend: Spec
     merge: Spec
-    plan: Spec | None
-    group: int
-    tiles: Tiles
-    merge_rows: int
-    partial_width: int
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+    rows: int
+    workers: int  # blocks of the attention kernel that run at once
 
 
 def largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(min(number, limit), 0, -1) if number % divisor == 0)
 
 
-def _max_rows(layer: Layer) -> int:
-    """The accumulator of a taller tile would not fit the registers."""
-    return 64 if max(layer.qk_size, layer.v_size) <= 256 else 16
+def _arguments(layer: Layer, names: str) -> dict[str, Argument]:
+    """The named arguments, in order. Any name not listed here is a count."""
 
-
-def _group(layer: Layer) -> int:
-    """The query heads packed into one tile. A larger group acts as several, which read the same KV head."""
-    return largest_divisor(layer.full_group, _max_rows(layer))
-
-
-def _general_tiles(layer: Layer, rows: int) -> Tiles:
-    key_bytes = 2 * (max(_power_of_two(layer.qk_size), 16) + max(_power_of_two(layer.v_size), 16))
-    keys = min(max(_power_of_two(32768 // key_bytes + 1) // 2, 16), 64)
-    return Tiles(max(_power_of_two(rows), FEW_ROWS), keys, 3 if layer.card.shared_bytes > 200_000 else 2)
-
-
-def _arguments(layer: Layer) -> dict[str, Argument]:
     def indices(dtype: torch.dtype | None, rank: int = 1) -> Argument:
-        return dtype and view(dtype, *[None] * rank, aligned=False)
+        return view(dtype, *[None] * rank, aligned=False) if dtype else None
 
     slots = (None,) if layer.page_size is None else (None, layer.page_size)
-    return {
+    known: dict[str, Argument] = {
         "q": view(layer.dtype, None, None, layer.qk_size),
         "k": view(layer.dtype, *slots, None, layer.qk_size),
         "v": view(layer.dtype, *slots, None, layer.v_size),
+        # The planner reads only k's leading sizes, so one build serves every head size.
+        "cache": view(layer.dtype, *slots, None, None, aligned=False),
         "q_indptr": indices(layer.q_indptr),
         "kv_indptr": indices(layer.kv_indptr),
         "page_ids": indices(layer.page_ids, 2 if layer.kv_lens else 1),
@@ -90,95 +85,77 @@ def _arguments(layer: Layer) -> dict[str, Argument]:
         "kv_lens": indices(layer.kv_lens),
         "out": view(layer.dtype, None, None, layer.v_size),
         "lse": view(torch.float32, None, None, aligned=False) if layer.wants_lse else None,
-        "plan": _RECORDS,
-        "merges": _RECORDS,
-        "partials": view(torch.float32, None, None, None, _partial_width(layer)),
-        # The planner reads only k's leading sizes, so one build serves every head size.
-        "cache": view(layer.dtype, *slots, None, None, aligned=False),
-        **_SCALES,
+        "plan": view(torch.int32, None, RECORD_WORDS),
+        "partials": view(torch.float32, None, None, None, layer.partial_width),
+        "scratch": view(torch.float32, None),
+        "errors": "int64",
+        "stamp": "int64",
+        "scale": "float32",
+        "out_scale": "float32",
     }
-
-
-def _partial_width(layer: Layer) -> int:
-    return -(-layer.v_size // PARTIAL_PADDING) * PARTIAL_PADDING + PARTIAL_PADDING
-
-
-def _pick(layer: Layer, names: str) -> dict[str, Argument]:
-    """The named arguments, in order. Any other name is a count."""
-    known = _arguments(layer)
     return {name: known.get(name, "int32") for name in names.split()}
 
 
-def _general(layer: Layer, name: str, arguments: str, tiles: Tiles) -> Spec:
-    group = _group(layer)
-    return Spec(
-        f"{_KERNELS}.general:{name}",
+def _planned(layer: Layer, attend: Spec, rows: int, keys: int, blocks_per_sm: int) -> Planned:
+    plan = Spec(
+        f"{_KERNELS}.general.planner:plan_pieces",
         layer.card.arch,
-        _pick(layer, arguments),
-        dict(GROUP=group, FANOUT=layer.full_group // group, ROWS=tiles.rows, KEYS=tiles.keys),
-        dict(num_warps=tiles.warps, num_stages=tiles.stages),
+        _arguments(layer, f"cache q_indptr {_BATCH} plan errors causal requests tokens heads workers slots"),
+        dict(TILE_TOKENS=rows // layer.group, TILE_KEYS=keys),
+        dict(num_warps=4),
     )
-
-
-def _with_helpers(layer: Layer, attend: Spec, tiles: Tiles, planned: bool) -> Kernels:
-    group, columns = _group(layer), _power_of_two(layer.v_size)
-    # Decoding splits a few rows into many parts; prefill splits many rows into a few.
-    merge_rows = 1 if tiles.rows == FEW_ROWS else 4
+    columns = next_power_of_2(layer.v_size)
+    # Few rows come in many parts, and many rows in few.
+    merge_rows = 1 if rows == FEW_ROWS else 8
     merge = Spec(
-        f"{_KERNELS}.merge:merge_splits",
+        f"{_KERNELS}.general.merge:merge_splits",
         layer.card.arch,
-        _pick(layer, "merges partials out lse"),
-        dict(GROUP=group, ROWS=merge_rows, PARTS=min(4096 // columns, 32) // merge_rows, COLUMNS=columns),
+        _arguments(layer, "plan partials out lse"),
+        dict(GROUP=layer.group, ROWS=merge_rows, PARTS=min(4096 // columns, 32) // merge_rows, COLUMNS=columns),
         dict(maxnreg=128),  # left to itself, the assembler spills to fit more blocks
     )
-    plan = Spec(
-        f"{_KERNELS}.planner:plan_pieces",
-        layer.card.arch,
-        _pick(
-            layer,
-            "cache q_indptr kv_indptr page_ids last_page_len kv_lens plan merges errors "
-            "causal requests tokens heads workers slots tile_tokens",
-        ),
-        dict(KEYS=tiles.keys),
-    )
-    return Kernels(attend, merge, plan if planned else None, group, tiles, merge_rows, _partial_width(layer))
+    return Planned(plan, attend, merge, rows, blocks_per_sm * layer.card.sm_count)
 
 
 @functools.cache
-def for_shares(layer: Layer, q_len: int) -> Kernels | None:
-    """The decoding kernel, if `q_len` queries fit one tile."""
-    rows = q_len * _group(layer)
-    if rows > _max_rows(layer):
-        return None
-    tiles = _general_tiles(layer, rows)
-    arguments = (
-        "q k v kv_indptr page_ids last_page_len kv_lens out lse merges partials errors scale out_scale "
-        "causal requests q_len"
-    )
-    return _with_helpers(layer, _general(layer, "attend_shares", arguments, tiles), tiles, planned=False)
-
-
-_PLANNED_ARGUMENTS = "q k v page_ids out lse plan partials errors scale out_scale section"
-
-
-@functools.cache
-def for_general_plan(layer: Layer, few_rows: bool) -> Kernels:
-    tiles = _general_tiles(layer, _group(layer) if few_rows else _max_rows(layer))
-    return _with_helpers(layer, _general(layer, "attend_planned", _PLANNED_ARGUMENTS, tiles), tiles, planned=True)
-
-
-@functools.cache
-def for_hopper_plan(layer: Layer) -> Kernels | None:
-    """The CuTe DSL kernel, if it serves this layer. The copy engine moves eight rows or more at a time."""
-    size = layer.qk_size
-    if layer.card.arch != 90 or size not in (64, 128) or layer.v_size != size or (layer.page_size or 8) % 8:
-        return None
-    group, tiles = _group(layer), Tiles(rows=192 if size == 64 else 128, keys=128, blocks_per_sm=1)
+def general(layer: Layer, few_rows: bool) -> Planned:
+    rows = max(next_power_of_2(layer.group), FEW_ROWS) if few_rows else layer.max_rows
+    widest = next_power_of_2(max(layer.qk_size, layer.v_size))
+    keys = min(8192 // widest, 64)  # 32 KB of keys and values at a time
     attend = Spec(
-        f"{_KERNELS}.hopper:HopperAttention",
+        f"{_KERNELS}.general.attend:attend",
         layer.card.arch,
-        _pick(layer, _PLANNED_ARGUMENTS),
-        dict(group=group, fanout=layer.full_group // group, rows=tiles.rows, keys=tiles.keys),
+        _arguments(layer, _PLANNED),
+        dict(GROUP=layer.group, FANOUT=layer.full_group // layer.group, ROWS=rows, KEYS=keys),
+        dict(num_warps=4, num_stages=3),
+    )
+    return _planned(layer, attend, rows, keys, 4 if rows == FEW_ROWS else 2)
+
+
+@functools.cache
+def hopper_prefill(layer: Layer) -> Planned | None:
+    if not layer.suits_hopper or (layer.page_size or 8) % 8:  # the copy engine moves 8 rows or more at a time
+        return None
+    rows, keys = 192 if layer.qk_size == 64 else 128, 128
+    attend = Spec(
+        f"{_KERNELS}.hopper.prefill:PrefillAttention",
+        layer.card.arch,
+        _arguments(layer, _PLANNED),
+        dict(group=layer.group, fanout=layer.full_group // layer.group, rows=rows, keys=keys),
         compiler="cute",
     )
-    return _with_helpers(layer, attend, tiles, planned=True)
+    return _planned(layer, attend, rows, keys, 1)
+
+
+@functools.cache
+def hopper_decode(layer: Layer, rows: int) -> Spec | None:
+    """For tiles of 8 or 16 rows."""
+    if not layer.suits_hopper:
+        return None
+    return Spec(
+        f"{_KERNELS}.decode.kernel:DecodeAttention",
+        layer.card.arch,
+        _arguments(layer, f"q k v {_BATCH} out lse scratch errors scale out_scale stamp causal requests"),
+        dict(group=layer.full_group, rows=rows, warps=12 if rows * layer.v_size <= 1024 else 8),
+        compiler="cute",
+    )

@@ -1,9 +1,9 @@
-"""Parts of every CuTe DSL kernel: barrier rings, the copy engine, wgmma and the error record."""
+"""Parts of every CuTe DSL kernel: barrier rings, the copy engine, matrix products and the error record."""
 
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental.cuda import tensor_map as tma
 from cutlass.experimental.primitives import cp_async_bulk_tensor_shared_cta_global
@@ -12,6 +12,7 @@ from fi_core.jit.spec import argument_code
 
 BOX_COLUMNS = 64  # of 16-bit values: the 128 bytes that one swizzle spans
 _UNIT_BITS = 30
+_PTX_TYPES = {cutlass.Float16: "f16", cutlass.BFloat16: "bf16"}
 
 
 class Ring(NamedTuple):
@@ -98,7 +99,39 @@ def start_product(mma, accumulator, a, b, accumulate):
     warpgroup.commit_group()
 
 
-def report(errors, argument):
-    """Record the operator's argument of that name at `errors`, a `Gpu.error_record`."""
+def multiply_add(dtype, a, b, sums):
+    """One warp's 16 x 8 x 16 `mma.sync` on packed words. Returns the new sums."""
+    kind = _PTX_TYPES[dtype]
+    operands = f"{_registers('w', 0, 4)}, {_registers('r', 0, 4)}, {_registers('r', 4, 6)}, {_registers('r', 6, 10)}"
+    instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
+    return cute.arch.inline_ptx(instruction, write_only_types=[Float32] * 4, read_only_args=[*a, *b, *sums])
+
+
+def pack_pair(dtype, low, high):
+    instruction = f"cvt.rn.{_PTX_TYPES[dtype]}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};"
+    return cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[low, high])
+
+
+def read_once_policy():
+    """For `load_words`: such lines leave L2 first, so that a stream does not push out tables, code and scratch."""
+    return cute.arch.inline_ptx("createpolicy.fractional.L2::evict_first.b64 {$w0};", write_only_types=[Int64])
+
+
+def load_words(address, words, policy=None, variant=0):
+    """Load 16 bytes of global memory into four registers."""
+    hints, extra = ("", []) if policy is None else (".L1::no_allocate.L2::cache_hint", [policy])
+    hints += {0: "", 2: ".L2::128B", 4: ".L2::256B"}[variant & 6]
+    instruction = f"ld.global{hints}.v4.b32 {_registers('w', 0, 4)}, [{{$r0}}]{', {$r1}' * len(extra)};"
+    loaded = cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 4, read_only_args=[address, *extra])
+    for index, word in enumerate(loaded):
+        words[index] = word
+
+
+def report(errors, argument, is_bad):
+    """Where `is_bad`, record the operator's argument of that name at `errors`, a `Gpu.error_record`."""
     operands = [errors, Int32(argument_code(argument))]
-    cute.arch.inline_ptx("st.global.b32 [{$r0}], {$r1};", read_only_args=operands)
+    cute.arch.inline_ptx("st.global.b32 [{$r0}], {$r1};", read_only_args=operands, predicate=is_bad)
+
+
+def _registers(role, first, end):
+    return "{" + ", ".join(f"{{${role}{index}}}" for index in range(first, end)) + "}"

@@ -2,12 +2,18 @@
 
 from typing import Any, NamedTuple
 
-RECORD_WORDS = 8
+MAX_KEYS = 2**30  # of one request
 # A partial result is a row of fp32 values, then its log-sum-exp, padded so that rows start on 32-byte sectors.
 PARTIAL_PADDING = 8
-# Record 0 of a plan holds these two words. Pieces follow it, longest first.
-PIECE_COUNT, TICKETS_TAKEN = 0, 1
+# A plan is a table of records: a header, the pieces in the order to run them, and from the far end back the merges.
+RECORD_WORDS = 8
 UNSPLIT = -1
+
+
+class Header(NamedTuple):
+    pieces: Any
+    merges: Any
+    tickets_taken: Any
 
 
 class Piece(NamedTuple):
@@ -24,10 +30,9 @@ class Piece(NamedTuple):
 
 
 class Merge(NamedTuple):
-    """A tile of queries whose partial results are in `first_slot` and in `parts - 1` slots from `next_slot` on."""
+    """A tile of queries whose partial results are in `parts` slots from `first_slot` on."""
 
-    parts: Any  # under 2 where there is nothing to merge
-    first_slot: Any
-    next_slot: Any
     q_first: Any
     q_count: Any
+    first_slot: Any
+    parts: Any

@@ -5,19 +5,17 @@ warpgroups take turns on the tensor cores. Steps run on across pieces, so that s
 """
 
 import math
+import operator
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
-from fi_attention.gqa.kernels.hopper_shared import HEAD, NO_MORE_WORK, tile_count
+from fi_attention.gqa.kernels.cute_rows import SLACK, across, choose, close_row, exp2, finite_or_zero, place_of
+from fi_attention.gqa.kernels.hopper.shared import HEAD, NO_MORE_WORK, tile_count
 from fi_attention.gqa.kernels.work import UNSPLIT
 from fi_core.kernels.cute_parts import start_product
-
-# A row keeps its old maximum until a score tops it by this much, in base 2. Weights then stay under 256, which 16 bits
-# hold as precisely as any other, and most steps need not rescale the output.
-SLACK = 8.0
 
 
 def by_row(accumulator):
@@ -26,26 +24,12 @@ def by_row(accumulator):
     return cute.make_tensor(accumulator.iterator, cute.make_layout((2, (2, columns // 2)), stride=(2, (1, 4))))
 
 
-def exp2(x):
-    return cute.math.exp2(x, fastmath=True)
-
-
 def fold(values, combine):
     """Four chains, because one would leave the warp waiting on each result."""
     chains = values[:4]
     for index, value in enumerate(values[4:]):
         chains[index % 4] = combine(chains[index % 4], value)
     return combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]))
-
-
-def across_row(value, combine):
-    for distance in (1, 2):
-        value = combine(value, cute.arch.shuffle_sync_bfly(value, distance))
-    return value
-
-
-def add(a, b):
-    return a + b
 
 
 class Compute:
@@ -189,23 +173,23 @@ class Compute:
             visible = cutlass.min(piece.horizon + query, piece.key_end) - first_key
             for column in range(cute.size(scores, mode=[1])):
                 seen = visible > column // 2 * 8 + column % 2
-                scores[row, column] = Float32(cutlass.select_(seen, scores[row, column], Float32(-math.inf)))
+                scores[row, column] = choose(seen, scores[row, column], -math.inf)
 
     def softmax(self, is_first):
         """Turn scores into weights. Returns whether a row's maximum moved, so that its output must decay."""
         scores, grew = by_row(self.scores), Boolean(False)
         columns = range(cute.size(scores, mode=[1]))
         for row in range(2):
-            peak = across_row(fold([scores[row, c] for c in columns], cute.arch.fmax), cute.arch.fmax) * self.scale
+            peak = across(4, fold([scores[row, c] for c in columns], cute.arch.fmax), cute.arch.fmax) * self.scale
             if not is_first:
                 moves = peak > self.peak[row] + SLACK
-                self.decay[row] = Float32(cutlass.select_(moves, exp2(self.peak[row] - peak), Float32(1.0)))
-                peak, grew = Float32(cutlass.select_(moves, peak, self.peak[row])), grew | moves
+                self.decay[row] = choose(moves, exp2(self.peak[row] - peak), 1.0)
+                peak, grew = choose(moves, peak, self.peak[row]), grew | moves
             self.peak[row] = peak
-            shift = Float32(cutlass.select_(peak == -math.inf, Float32(0.0), peak))
+            shift = finite_or_zero(peak)
             for column in columns:
                 scores[row, column] = exp2(scores[row, column] * self.scale - shift)
-            total = fold([scores[row, column] for column in columns], add)
+            total = fold([scores[row, column] for column in columns], operator.add)
             self.total[row] = total if is_first else self.total[row] * self.decay[row] + total
         return grew
 
@@ -220,15 +204,11 @@ class Compute:
     def close_sums(self, turn):
         failed = self.shared.piece(turn).failed != 0
         for row in range(2):
-            total = Float32(cutlass.select_(failed, Float32(math.nan), across_row(self.total[row], add)))
-            self.log_sum[row] = self.peak[row] + cute.math.log2(total, fastmath=True)
-            divisor = Float32(cutlass.select_(total == 0.0, Float32(1.0), total))
-            self.factor[row] = self.out_scale * cute.arch.rcp_approx(divisor)
+            self.log_sum[row], factor = close_row(self.peak[row], choose(failed, math.nan, across(4, self.total[row])))
+            self.factor[row] = factor * self.out_scale
 
     def place_of(self, row, piece, head):
-        """A tile's rows are (query, head in the group) pairs."""
-        group = self.config.group
-        return piece.q_first + Int32(Uint32(row) // group), head * group + Int32(Uint32(row) % group)
+        return place_of(row, piece.q_first, head, self.config.group)
 
     @cute.jit
     def store(self, turn):
@@ -263,10 +243,11 @@ class Compute:
                 cute.autovec_copy(
                     in_flight[None, index], cute.local_tile(self.out[token, q_head, None], (8,), (chunk,))
                 )
-        if const_expr(self.lse is not None):
+        lse = self.lse
+        if const_expr(lse is not None):
             for index in cutlass.range_constexpr(2):
                 if (self.first_row + 8 * index < rows) & (self.lane & 3 == 0):
-                    self.lse[self.place_of(self.first_row + 8 * index, piece, head)] = self.log_sum[index]
+                    lse[self.place_of(self.first_row + 8 * index, piece, head)] = self.log_sum[index]
 
     @cute.jit
     def store_partial(self, piece, head):

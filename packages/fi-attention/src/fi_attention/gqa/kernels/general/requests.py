@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from fi_attention.gqa.kernels import work
 from fi_core.kernels.parts import at, report
 
-MAX_KEYS = tl.constexpr(2**30)
+MAX_KEYS = tl.constexpr(work.MAX_KEYS)
 
 
 class Keys(NamedTuple):

@@ -6,7 +6,6 @@ import triton.language as tl
 from fi_attention.gqa.kernels import work
 from fi_core.kernels.parts import at
 
-PIECE_COUNT, TICKETS_TAKEN = tl.constexpr(work.PIECE_COUNT), tl.constexpr(work.TICKETS_TAKEN)
 UNSPLIT = tl.constexpr(work.UNSPLIT)
 
 

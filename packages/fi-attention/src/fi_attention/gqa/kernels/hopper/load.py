@@ -5,9 +5,12 @@ import math
 import cutlass
 from cutlass import Int32, Int64, Uint32, const_expr, cute
 
-from fi_attention.gqa.kernels.hopper_shared import FAILED, HEAD, NO_MORE_WORK, tile_count
-from fi_attention.gqa.kernels.work import PIECE_COUNT, RECORD_WORDS, TICKETS_TAKEN
-from fi_core.kernels.cute_parts import BOX_COLUMNS, in_units, load_box, report, row_coordinates
+from fi_attention.gqa.kernels.cute_keys import Keys, is_bad_page, read_page
+from fi_attention.gqa.kernels.hopper.shared import FAILED, HEAD, NO_MORE_WORK, tile_count
+from fi_attention.gqa.kernels.work import RECORD_WORDS, Header
+from fi_core.kernels.cute_parts import BOX_COLUMNS, in_units, load_box, row_coordinates
+
+PIECES, TICKETS_TAKEN = map(Header._fields.index, ("pieces", "tickets_taken"))
 
 
 def box_rows(cache, keys):
@@ -17,19 +20,23 @@ def box_rows(cache, keys):
 
 class Load:
     def __init__(self, config, shared, cache, page_ids, errors):
-        self.config, self.shared, self.cache, self.page_ids, self.errors = config, shared, cache, page_ids, errors
+        self.config, self.shared, self.cache = config, shared, cache
+        self.keys = Keys(cache, None, page_ids, None, None, errors)
         self.lane = cute.arch.lane_idx()
         self.box = box_rows(cache, config.keys)
 
     @cute.jit
     def lead(self, k_map, q_map, plan, heads, section):
         """Tickets count through sections of heads, then pieces, then the heads of a section."""
-        pieces = plan[0, PIECE_COUNT]
         ticket, turn, step = Int32(cute.arch.block_idx()[0]), Int32(0), Int32(0)
+        # The first piece is nearly always the one guessed here, and then need not wait for the count.
+        guess = cutlass.min(Int32(Uint32(ticket) // Uint32(section)), plan.shape[0] - 2)
+        pieces, word = plan[0, PIECES], plan[guess + 1, self.lane % RECORD_WORDS]
         while ticket < pieces * heads:
             row, member = Uint32(ticket) // Uint32(section), Uint32(ticket) % Uint32(section)
-            head = Int32(row // Uint32(pieces) * Uint32(section) + member)
-            word = plan[Int32(row % Uint32(pieces)) + 1, self.lane % RECORD_WORDS]
+            head, index = Int32(row // Uint32(pieces) * Uint32(section) + member), Int32(row % Uint32(pieces))
+            if (turn > 0) | (index != guess):
+                word = plan[index + 1, self.lane % RECORD_WORDS]
             self.shared.q_ring.wait_empty(turn)
             self.announce(turn, word, head)
             self.load_queries(q_map, turn, head)
@@ -75,16 +82,13 @@ class Load:
         rows = cutlass.min(cutlass.max(piece.key_end - key, 0), self.box)
         strides = in_units(self.cache)
         offset = Int64(Uint32(head) // self.config.fanout) * strides[-1]
-        if const_expr(self.page_ids is None):
+        if const_expr(self.keys.page_ids is None):
             offset += Int64(piece.origin + key if rows > 0 else 0) * strides[0]
         else:
-            page_size, slot = self.cache.shape[1], self.shared.slot(turn)
-            index, page = Int32(Uint32(key) // page_size), Int64(0)
-            place = piece.origin + index if const_expr(cute.rank(self.page_ids) == 1) else (piece.origin, index)
+            page_size, slot, page = self.cache.shape[1], self.shared.slot(turn), Int64(0)
             if (rows > 0) & (self.lane < self.config.keys // self.box):
-                page = Int64(self.page_ids[place])
-            if (page < 0) | (page >= self.cache.shape[0]):
-                report(self.errors, "page_ids")
+                page = Int64(read_page(self.keys, piece.origin, key))
+            if is_bad_page(self.keys, page):
                 slot[FAILED] = Int32(1)
                 page, rows = Int64(0), Int32(0)
             offset += page * strides[0] + Int64(Uint32(key) % page_size) * strides[1]
@@ -94,7 +98,7 @@ class Load:
     @cute.jit
     def load_keys(self, descriptor, tiles, ring, turn, head, step):
         """Tiles go last to first, so that the masked ones come first."""
-        keys, size = self.config.keys, cute.size(tiles, mode=[1])
+        keys = self.config.keys
         piece = self.shared.piece(turn)
         count = tile_count(piece, keys)
         for done in cutlass.range(count, unroll=1):

@@ -1,6 +1,6 @@
 """Hopper's prefill kernel: persistent blocks that take the planner's pieces in turn.
 
-One warpgroup loads (`hopper_load`); two or three multiply, 64 query rows each (`hopper_compute`). They share the
+One warpgroup loads (`load`); two or three multiply, 64 query rows each (`compute`). They share the
 buffers and rings that are laid out here.
 """
 
@@ -11,13 +11,13 @@ from cutlass.experimental.cuda.tensor_map import TensorMap
 from cutlass.experimental.primitives import prefetch_tensormap
 from cutlass.memory import SmemAllocator
 
-from fi_attention.gqa.kernels.hopper_compute import Compute
-from fi_attention.gqa.kernels.hopper_load import Load, box_rows
-from fi_attention.gqa.kernels.hopper_shared import MAILBOX_SLOTS, MAILBOX_WORDS, Shared
+from fi_attention.gqa.kernels.hopper.compute import Compute
+from fi_attention.gqa.kernels.hopper.load import Load, box_rows
+from fi_attention.gqa.kernels.hopper.shared import MAILBOX_SLOTS, MAILBOX_WORDS, Shared
 from fi_core.kernels.cute_parts import BOX_COLUMNS, in_units, make_ring, row_map, tensor_map
 
 
-class HopperAttention:
+class PrefillAttention:
     def __init__(self, group, fanout, rows, keys, variant=0):
         self.variant = variant
         self.group, self.fanout, self.rows, self.keys = group, fanout, rows, keys

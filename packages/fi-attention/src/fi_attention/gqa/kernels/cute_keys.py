@@ -1,0 +1,60 @@
+"""Where a request's keys lie, for the CuTe DSL kernels. Every index is checked here before it is used."""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Int32, Uint32, cute
+
+from fi_attention.gqa.kernels.work import MAX_KEYS
+from fi_core.kernels.cute_parts import report
+
+
+class Keys(NamedTuple):
+    """The cache and a `Batch`'s description of it. What the batch's form lacks is None."""
+
+    k: Any
+    kv_indptr: Any
+    page_ids: Any
+    last_page_len: Any
+    kv_lens: Any
+    errors: Any
+
+
+def find_keys(keys, request):
+    """The origin and count of a request's keys, and whether it failed. A failed request has no keys."""
+
+    def outside(name, value, low, high, applies=True):
+        is_bad = ((value < low) | (value > high)) & applies
+        report(keys.errors, name, is_bad)
+        return is_bad
+
+    if keys.kv_lens is not None:
+        origin, length = request, keys.kv_lens[request]
+        pages = cutlass.min(keys.page_ids.shape[1], MAX_KEYS // keys.k.shape[1])
+        failed = outside("kv_lens", length, 0, pages * keys.k.shape[1])
+    elif keys.kv_indptr is None:
+        origin, length, failed = 0, keys.k.shape[0], Boolean(False)
+    else:
+        origin, end = keys.kv_indptr[request], keys.kv_indptr[request + 1]
+        # Reads cannot pass a report, so all come first.
+        last = None if keys.page_ids is None else keys.last_page_len[request]
+        length, limit = end - origin, (keys.k if keys.page_ids is None else keys.page_ids).shape[0]
+        failed = outside("kv_indptr", origin, 0, end) | outside("kv_indptr", end, 0, limit)
+        if keys.page_ids is not None:
+            page_size = keys.k.shape[1]
+            failed |= outside("kv_indptr", length, 0, MAX_KEYS // page_size)
+            failed |= outside("last_page_len", last, 0, page_size, (length > 0) & ~failed)
+            length = cutlass.select_(length > 0, Int32((length - 1) * page_size + last), Int32(0))
+    return Int32(origin), Int32(cutlass.select_(failed, Int32(0), Int32(length))), failed
+
+
+def read_page(keys, origin, key):
+    """The page of a request's key, not yet checked, so that the read can be started early."""
+    index = Int32(Uint32(key) // keys.k.shape[1])
+    return keys.page_ids[origin + index if cute.rank(keys.page_ids) == 1 else (origin, index)]
+
+
+def is_bad_page(keys, page, applies=True):
+    is_bad = ((page < 0) | (page >= keys.k.shape[0])) & applies
+    report(keys.errors, "page_ids", is_bad)
+    return is_bad

@@ -1,0 +1,110 @@
+"""Hopper's decoding kernel, for requests whose queries fit one small tile: one launch, at the speed of memory.
+
+The keys of the whole batch lie on one line, in steps of 16. For each KV head, every block takes an equal share of that
+line, and each of its warps an equal share of that. A warp finds its share from the lengths, and reads it without
+meeting any other (`stream`). Requests that cross a share's border are put together at the end (`combine`).
+"""
+
+import cutlass
+from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass.memory import SmemAllocator
+
+from fi_attention.gqa.kernels.cute_keys import Keys, find_keys
+from fi_attention.gqa.kernels.decode.combine import Combine, Share
+from fi_attention.gqa.kernels.decode.stream import STEP, Stream
+
+# A smaller share is read sooner than its partial result is merged.
+LEAST_STEPS = 4
+
+
+def ceil_div(a, b):
+    return Int32(Uint32(a + b - 1) // Uint32(b))
+
+
+def steps_of(length):
+    """A request with no keys takes one step, so that some warp writes its zeros."""
+    return cutlass.max(ceil_div(length, STEP), 1)
+
+
+def running_sum(value):
+    for distance in (1, 2, 4, 8, 16):
+        lower = cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
+        value += Int32(cutlass.select_(cute.arch.lane_idx() >= distance, lower, Int32(0)))
+    return value
+
+
+def count_lanes(condition):
+    return Int32(cute.arch.popc(cute.arch.vote_ballot_sync(condition)))
+
+
+class DecodeAttention:
+    def __init__(self, group, rows, warps, variant=0):
+        self.group, self.rows, self.warps, self.variant = group, rows, warps, variant
+
+    @cute.jit
+    def __call__(
+        self, heads: Int32, blocks: Int32, grid_z: Int32, q, k, v, kv_indptr, page_ids, last_page_len, kv_lens,
+        out, lse, partials, errors: Int64, scale: Float32, out_scale: Float32, stamp: Int64, causal: Int32,
+        requests: Int32, stream,
+    ):  # fmt: skip
+        keys = Keys(k, kv_indptr, page_ids, last_page_len, kv_lens, errors)
+        self.kernel(
+            q, keys, v, out, lse, partials, scale, out_scale, stamp, causal, requests, q.shape[0] // requests
+        ).launch(
+            grid=(heads, blocks, 1), block=(32 * self.warps, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
+        )
+
+    @cute.kernel
+    def kernel(
+        self, q, keys, v, out, lse, partials, scale: Float32, out_scale: Float32, stamp: Int64, causal: Int32,
+        requests: Int32, q_len: Int32,
+    ):  # fmt: skip
+        allocator = SmemAllocator()
+        starts = allocator.allocate_tensor(Int32, cute.make_layout((33, self.warps)), 4)
+        combine = Combine(self, allocator, out, lse, partials, stamp, q_len)
+        stream = Stream(self, q, keys, v, scale, out_scale, causal, q_len)
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()
+        self.run(stream, combine, starts, keys, requests)
+
+    @cute.jit
+    def run(self, stream: cutlass.Constexpr, combine: cutlass.Constexpr, starts, keys, requests):
+        share, request, position = self.find_share(starts, keys, requests)
+        attend, finish = stream.attend, combine.finish_piece
+        while (position < share.end) & (share.begin < share.end):
+            origin, length, failed = find_keys(keys, request)
+            stop = position + steps_of(length)
+            if stop > share.begin:
+                key_first = cutlass.max(share.begin - position, 0) * STEP
+                key_end = cutlass.min((cutlass.min(share.end, stop) - position) * STEP, length)
+                finish(attend(request, origin, length, failed, key_first, key_end), share, request, position, stop)
+            request, position = request + 1, stop
+        cute.arch.sync_threads()
+        combine.merge_all(share)
+
+    @cute.jit
+    def find_share(self, starts, keys, requests):
+        """This warp's share, and a request that starts at or shortly before it, with its place on the line."""
+        lane, warp = cute.arch.lane_idx(), cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        per_thread = ceil_div(requests, 32 * self.warps)
+        first, steps = (32 * warp + lane) * per_thread, Int32(0)
+        for request in cutlass.range(first, cutlass.min(first + per_thread, requests), unroll=1):
+            steps += steps_of(find_keys(keys, request)[1])
+        # Each warp's column holds where its lanes' requests start, then their total.
+        starts[0, warp] = Int32(0)
+        starts[lane + 1, warp] = running_sum(steps)
+        cute.arch.sync_threads()
+
+        warp_steps = starts[32, lane] if lane < self.warps else Int32(0)
+        warp_ends = running_sum(warp_steps)
+        line = cute.arch.shuffle_sync(warp_ends, 31)
+        mean = ceil_div(line, requests)
+        block_size = cutlass.max(ceil_div(line, cute.arch.grid_dim()[1]), mean if mean <= self.warps else LEAST_STEPS)
+        block_begin, size = cute.arch.block_idx()[1] * block_size, ceil_div(block_size, self.warps)
+        block_end, begin = cutlass.min(block_begin + block_size, line), block_begin + warp * size
+
+        owner = cutlass.min(count_lanes(warp_ends <= begin), self.warps - 1)
+        start = cute.arch.shuffle_sync(warp_ends - warp_steps, owner) + starts[lane, owner]
+        owner_lane = count_lanes(start <= begin) - 1
+        share = Share(begin, cutlass.min(begin + size, block_end), size, block_begin, block_end, block_size)
+        return share, (32 * owner + owner_lane) * per_thread, cute.arch.shuffle_sync(start, owner_lane)

@@ -1,0 +1,73 @@
+"""The general attention kernel: any GPU, head size, page size and group."""
+
+import triton
+import triton.language as tl
+
+from fi_attention.gqa.kernels.general.records import (
+    UNSPLIT,
+    finite_or_zero,
+    read_record,
+    store_rows,
+)
+from fi_attention.gqa.kernels.general.requests import Keys, has_bad_page, locate
+from fi_attention.gqa.kernels.work import Header, Piece
+from fi_core.kernels.parts import at, wait_for_inputs
+
+
+@triton.constexpr_function
+def _padded(size):
+    return max(16, triton.next_power_of_2(size))
+
+
+@triton.jit
+def attend(
+    q, k, v, page_ids, out, lse, plan, partials, errors, scale, out_scale, section,
+    GROUP: tl.constexpr, FANOUT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """A block for each piece of `plan` and each head. The `section` heads that run together are neighbours."""
+    index, head = tl.program_id(0) // section, tl.program_id(1) * section + tl.program_id(0) % section
+    wait_for_inputs()
+    piece = Piece(*read_record(plan, index + 1, 8))
+    if index >= Header(*read_record(plan, 0, 3)).pieces:
+        return
+    keys = Keys(k, None, page_ids, None, None, errors)
+    QK_SIZE: tl.constexpr = q.shape[2]
+    V_SIZE: tl.constexpr = out.shape[2]
+    rows = tl.arange(0, ROWS)
+    qk_columns, v_columns = tl.arange(0, _padded(QK_SIZE))[None, :], tl.arange(0, _padded(V_SIZE))[None, :]
+    present = rows < piece.q_count * GROUP
+    where = (piece.q_first + rows[:, None] // GROUP, head * GROUP + rows[:, None] % GROUP, qk_columns)
+    queries = tl.load(at(q, where), present[:, None] & (qk_columns < QK_SIZE), 0.0)
+
+    failed = piece.failed != 0
+    if keys.page_ids is not None:
+        failed |= has_bad_page(keys, piece, 128)
+    key_end = tl.where(failed, 0, piece.key_end)
+    visible_end = tl.minimum(piece.horizon + rows // GROUP, key_end)
+
+    peak = tl.full((ROWS,), -float("inf"), tl.float32)
+    total = tl.zeros((ROWS,), tl.float32)
+    values = tl.zeros((ROWS, _padded(V_SIZE)), tl.float32)
+    for first in range(piece.key_first, key_end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        # Slots past the end are never loaded: they may hold NaN, which a weight of zero would not remove.
+        used = key < key_end
+        place = locate(keys, piece.origin, key, used) + (head // FANOUT,)
+        k_tile = tl.load(at(keys.k, place + (qk_columns,)), used[:, None] & (qk_columns < QK_SIZE), 0.0)
+        v_tile = tl.load(at(v, place + (v_columns,)), used[:, None] & (v_columns < V_SIZE), 0.0)
+        scores = tl.where(key[None, :] < visible_end[:, None], tl.dot(queries, k_tile.T) * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        shift = finite_or_zero(new_peak)
+        weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
+        values = tl.dot(weights.to(v_tile.dtype), v_tile, values * decay[:, None])
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
+
+    total = tl.where(failed, float("nan"), total)
+    values *= (out_scale / tl.where(total == 0, 1.0, total))[:, None]
+    log_sums = peak + tl.log2(total)
+    if piece.slot == UNSPLIT:
+        store_rows(values, log_sums, rows, piece.q_first, piece.q_count, head, out, lse, GROUP)
+    else:
+        partial = at(partials, (piece.slot, head, rows))
+        tl.store(partial[:, None] + v_columns, values, present[:, None] & (v_columns < V_SIZE))
+        tl.store(partial + V_SIZE, log_sums, present)

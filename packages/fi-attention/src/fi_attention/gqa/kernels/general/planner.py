@@ -1,0 +1,167 @@
+"""Cuts a batch into pieces, from the lengths on the device, for either attention kernel.
+
+A request's queries make tiles. If a few long tiles would leave workers idle, all tiles of the long requests are split
+evenly by keys. Requests are listed longest first, so that short ones fill the end, and each request's pieces stay
+together, so that they share its keys in L2. Every block derives the same totals, then writes its own requests' pieces.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from fi_attention.gqa.kernels.general.records import UNSPLIT, write_record
+from fi_attention.gqa.kernels.general.requests import Keys, find_keys, horizon_of, read_span
+from fi_attention.gqa.kernels.work import Header, Merge, Piece
+from fi_core.kernels.parts import at, report, wait_for_inputs
+
+WIDE, NARROW = tl.constexpr(128), tl.constexpr(32)  # requests at a time: alone, and against every choice
+CHOICES = tl.constexpr(16)
+SMALL_PART = tl.constexpr(0.2)  # of a worker's share: shorter tiles balance well enough as they are
+# Costs, in the time of one key tile.
+PIECE_COST, PARTIAL_COST, MERGE_COST = tl.constexpr(0.5), tl.constexpr(1.0), tl.constexpr(2.0)
+
+
+class Problem(NamedTuple):
+    keys: Any
+    q_indptr: Any
+    requests: Any
+    tokens: Any
+    causal: Any
+    tile_tokens: Any
+    tile_keys: Any
+
+
+class Request(NamedTuple):
+    q_first: Any
+    q_len: Any
+    origin: Any
+    kv_len: Any
+    failed: Any
+    bad_queries: Any
+    tiles: Any
+    longest: Any  # the key tiles that its last query tile visits
+    cost: Any
+
+
+@triton.jit
+def _describe(problem, request, all_failed):
+    """One more request, with no keys, owns the padding rows; after a bad `q_indptr` it owns all rows and fails."""
+    trusted = tl.where(all_failed, -1, problem.requests)
+    real, is_padding = request < trusted, request == problem.requests
+    if problem.q_indptr is None:
+        q_len = tl.where(real, problem.tokens // problem.requests, 0)
+        q_first, bad_queries = request * q_len, request < 0
+    else:
+        q_first, q_len, bad_queries = read_span(problem.q_indptr, request, real, problem.tokens)
+        used = tl.load(at(problem.q_indptr, (request,)), request == trusted, 0).to(tl.int32)
+        q_first, q_len = tl.where(is_padding, used, q_first), tl.where(is_padding, problem.tokens - used, q_len)
+        bad_queries |= (request == 0) & (q_first != 0)
+    origin, kv_len, failed = find_keys(problem.keys, request, real)
+    tiles = tl.cdiv(q_len, problem.tile_tokens)
+    longest = tl.maximum(tl.cdiv(kv_len, problem.tile_keys), 1)
+    first_end = tl.minimum(horizon_of(problem.tile_tokens - 1, q_len, kv_len, problem.causal), kv_len)
+    cost = tiles * (longest + tl.maximum(tl.cdiv(first_end, problem.tile_keys), 1)).to(tl.float32) / 2
+    return Request(q_first, q_len, origin, kv_len, failed | (request > trusted), bad_queries, tiles, longest, cost)
+
+
+@triton.jit
+def _parts(longest, inverse_limit):
+    """Integer division would take most of the planner's time."""
+    return tl.floor((longest - 0.5) * inverse_limit) + 1
+
+
+@triton.jit
+def _choose_split(problem, total_cost, heads, workers, slots):
+    """One over the piece length that ends soonest, among a few around one worker's share. 0 splits nothing."""
+    choice = tl.arange(0, CHOICES)
+    limit = tl.maximum(tl.ceil(total_cost * heads / workers * tl.exp2((5 - choice) * 0.2)), 2.0)
+    inverse_limit = tl.where(choice == 0, 0.0, 1 / limit)
+    pieces = tl.zeros((CHOICES,), tl.float32)
+    partials, largest = pieces, pieces
+    for first in tl.range(0, problem.requests + 1, NARROW, num_stages=1):
+        found = _describe(problem, first + tl.arange(0, NARROW), total_cost < 0)
+        tiles, longest = found.tiles[:, None], tl.where(found.tiles > 0, found.longest, 1)[:, None]
+        parts = _parts(longest, inverse_limit[None, :])
+        pieces += tl.sum(tiles * parts, 0)
+        partials += tl.sum(tl.where(parts > 1, tiles * parts, 0), 0)
+        largest = tl.maximum(largest, tl.max(longest / parts + PIECE_COST + PARTIAL_COST * (parts > 1), 0))
+    mean = (total_cost + PIECE_COST * pieces + PARTIAL_COST * partials) / pieces
+    waves = pieces * heads / workers
+    # Equal pieces waste the rest of their last wave; unequal ones fill it.
+    idle = (tl.ceil(waves) - waves) * (mean / largest) * (mean / largest)
+    finish = tl.maximum((waves + idle) * mean, largest) + MERGE_COST * (partials > 0)
+    finish = tl.where(partials <= slots, finish, float("inf"))
+    return tl.min(tl.where(finish == tl.min(finish), inverse_limit, 1.0))
+
+
+@triton.jit
+def _write_pieces(problem, found, parts, plan, first_piece, first_merge, first_slot):
+    for first in tl.range(0, found.tiles * parts, WIDE, num_stages=1):
+        index = first + tl.arange(0, WIDE)
+        part, tile = index // found.tiles, found.tiles - 1 - index % found.tiles
+        query = tile * problem.tile_tokens
+        q_first, q_count = found.q_first + query, tl.minimum(found.q_len - query, problem.tile_tokens)
+        horizon = horizon_of(query, found.q_len, found.kv_len, problem.causal)
+        visible = tl.maximum(tl.minimum(horizon + q_count - 1, found.kv_len), 0)
+        step = tl.cdiv(tl.cdiv(visible, problem.tile_keys), parts) * problem.tile_keys
+        key_first, key_end = tl.minimum(part * step, visible), tl.minimum((part + 1) * step, visible)
+        slot = tl.where(parts > 1, first_slot + tile * parts + part, UNSPLIT)
+        piece = Piece(q_first, q_count, found.origin, key_first, key_end, horizon, slot, found.failed)
+        write_record(plan, 1 + first_piece + index, piece, index < found.tiles * parts)
+        merge = Merge(q_first, q_count, slot, parts)
+        write_record(plan, plan.shape[0] - 1 - first_merge - tile, merge, index < tl.where(parts > 1, found.tiles, 0))
+
+
+@triton.jit
+def plan_pieces(
+    cache, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, plan, errors,
+    causal, requests, tokens, heads, workers, slots, TILE_TOKENS: tl.constexpr, TILE_KEYS: tl.constexpr,
+):  # fmt: skip
+    keys = Keys(cache, kv_indptr, page_ids, last_page_len, kv_lens, errors)
+    problem = Problem(keys, q_indptr, requests, tokens, causal, TILE_TOKENS, TILE_KEYS)
+    own_count = tl.cdiv(requests + 1, tl.num_programs(0))
+    own_first = tl.program_id(0) * own_count
+    wait_for_inputs()
+
+    costs, lengths = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.int32)
+    for first in tl.range(0, requests + 1, WIDE, num_stages=1):
+        found = _describe(problem, first + tl.arange(0, WIDE), requests < 0)
+        costs += tl.where(found.bad_queries, float("nan"), found.cost)
+        lengths = tl.maximum(lengths, found.longest)
+    total_cost = tl.sum(costs)
+    all_failed = total_cost != total_cost
+    report(errors, "q_indptr", all_failed)
+    inverse_limit = 0.0
+    if slots > 1:
+        if tl.max(lengths) > SMALL_PART * total_cost * heads / workers:
+            inverse_limit = _choose_split(problem, total_cost, heads, workers, slots)
+
+    # Count what is listed before this block's requests. A block with several keeps them together, so that batches
+    # too large for a block each stay in their own order.
+    own_length = _describe(problem, own_first, all_failed).longest
+    before = tl.zeros((WIDE,), tl.int32)
+    pieces, merges, merges_before, slots_before = before, before, before, before
+    for first in tl.range(0, requests + 1, WIDE, num_stages=1):
+        request = first + tl.arange(0, WIDE)
+        found = _describe(problem, request, all_failed)
+        parts = _parts(found.longest, inverse_limit).to(tl.int32)
+        lead = (found.longest - own_length) * (own_count == 1).to(tl.int32)
+        before += tl.where((lead > 0) | ((lead == 0) & (request < own_first)), found.tiles * parts, 0)
+        split_tiles = tl.where(parts > 1, found.tiles, 0)
+        pieces, merges = pieces + found.tiles * parts, merges + split_tiles
+        merges_before += tl.where(request < own_first, split_tiles, 0)
+        slots_before += tl.where(request < own_first, split_tiles * parts, 0)
+
+    next_piece, next_merge, next_slot = tl.sum(before), 0, 0
+    if inverse_limit != 0:
+        next_merge, next_slot = tl.sum(merges_before), tl.sum(slots_before)
+    for own in tl.range(own_first, tl.minimum(own_first + own_count, requests + 1), num_stages=1):
+        mine = _describe(problem, own, all_failed)
+        own_parts = _parts(mine.longest, inverse_limit).to(tl.int32)
+        _write_pieces(problem, mine, own_parts, plan, next_piece, next_merge, next_slot)
+        next_piece += mine.tiles * own_parts
+        next_merge += tl.where(own_parts > 1, mine.tiles, 0)
+        next_slot += tl.where(own_parts > 1, mine.tiles * own_parts, 0)
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        write_record(plan, 0, Header(tl.sum(pieces), tl.sum(merges), 0), None)
