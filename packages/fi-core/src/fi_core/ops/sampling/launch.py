@@ -54,7 +54,8 @@ def _choose(arch: int, dtype: torch.dtype, vocabulary: int, joint: bool, *vector
             errors="int64",
         ),
         constants=dict(GROUP=group, MOST_GROUPS=_MOST_GROUPS),
-        options=dict(num_warps=8, maxnreg=128),  # the kernel's THREADS, and two programs to an SM
+        # Eight warps are the kernel's THREADS. 128 registers fit two programs on an SM, but narrow loads need more.
+        options=dict(num_warps=8, maxnreg=128 if logits.aligned else 255),
     )
     return _Kernels(summarise, draw, groups, pieces)
 
