@@ -1,0 +1,268 @@
+import csv
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import fi_attention
+import fi_core
+from fi_bench import cli, timers
+from fi_bench.attention import Attention
+from fi_bench.groups import NAMES, decode, drawn_rows, fixed_rows, host, norm, prefill, sampling
+from fi_bench.machine import Machine
+from fi_bench.measure import kernels_of, measure
+from fi_bench.report import write_report
+from fi_bench.results import Result
+
+ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
+RAGGED = Attention([300, 5], [300, 5], heads=4, kv_heads=2, qk_dim=64, v_dim=64)
+PAGED = replace(RAGGED, q_lens=[20, 1, 3], kv_lens=[45, 16, 3], page_size=16)
+DECODE = replace(PAGED, q_lens=[1, 1, 1])
+TINY = [
+    prefill.ragged("ragged", RAGGED),
+    prefill.ragged("ragged d192", replace(RAGGED, qk_dim=192, v_dim=128)),
+    prefill.paged("paged", PAGED),
+    decode.decode("decode", DECODE),
+    norm.fused_add_rmsnorm(3, 256),
+    norm.silu_and_mul(3, 256, torch.float16),
+    sampling.top_k_top_p(3, vocab=1000),
+    host.rmsnorm(256),
+    host.decode_run(DECODE),
+    host.decode_by_attention(DECODE),
+    host.decode_plan(DECODE, tables_on_host=True),
+    host.decode_plan(DECODE, tables_on_host=False),
+]
+
+
+@pytest.fixture(autouse=True)
+def _few_repeats(monkeypatch):
+    monkeypatch.setattr(timers, "ROUNDS", 2)
+    monkeypatch.setattr(timers, "HOST_BATCH", 1)
+
+
+def spoiled(setup, spoil):
+    def spoiled_setup(device):
+        call = setup(device)
+        return lambda *inputs: spoil(call(*inputs))
+
+    return spoiled_setup
+
+
+def broken(device):
+    raise RuntimeError("unsupported shape")
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    """Runs a command with the CPU posing as an H100, and `rows` as the fixed rows."""
+    monkeypatch.setattr(cli, "_machine", lambda: Machine(CPU, "NVIDIA H100 80GB HBM3", None))
+
+    def invoke(rows, *arguments):
+        monkeypatch.setattr(cli, "fixed_rows", lambda groups=NAMES: [row for row in rows if row.group in groups])
+        return CliRunner().invoke(cli.main, list(map(str, arguments)), catch_exceptions=False)
+
+    return invoke
+
+
+def silu(tokens, **changes):
+    row = norm.silu_and_mul(tokens, 64)
+    return replace(row, **{"peers": {"twin": row.ours}, **changes})
+
+
+def read_csv(folder):
+    with (folder / "h100.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("row", TINY, ids=lambda row: row.name)
+def test_right_outputs_are_timed(row, device):
+    measured = measure(replace(row, peers={"twin": row.ours}), device)
+    assert measured.untimed == {}
+    assert list(measured.times_us) == ["ours", "twin"]
+    assert bool(measured.kernels) == (device.type == "cuda")
+
+
+@pytest.mark.parametrize("row", TINY[:4], ids=lambda row: row.name)
+def test_flashinfer_is_called_by_the_names_that_we_share(row, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", fi_attention)
+    measured = measure(row, CPU, skip=lambda peer: not peer.startswith("fi-fa"))
+    assert {why.reason for why in measured.untimed.values()} == {"skipped"}
+    assert measured.fastest_peer.startswith("fi-fa")
+
+
+def nudge_last_row(output):
+    output[-1] *= 1.1
+    return output
+
+
+@pytest.mark.parametrize(
+    ("row", "spoil"),
+    [
+        *((row, nudge_last_row) for row in (*TINY[:4], TINY[5], TINY[7])),
+        (TINY[0], lambda output: output.index_fill(0, torch.tensor([150]), torch.nan)),
+        (TINY[4], lambda outputs: (nudge_last_row(outputs[0]), outputs[1])),
+        (TINY[4], lambda outputs: (outputs[0], nudge_last_row(outputs[1]))),
+        (TINY[6], lambda tokens: tokens.roll(1)),
+        (TINY[6], lambda tokens: tokens - 1000),
+    ],
+)
+def test_a_wrong_output_is_not_timed(row, spoil):
+    measured = measure(replace(row, ours=spoiled(row.ours, spoil), peers={"right": row.ours}), CPU)
+    assert measured.untimed["ours"].reason == "wrong"
+    assert list(measured.times_us) == ["right"]
+
+
+def test_a_wrong_plan_is_not_timed():
+    one_key_short = host.decode_plan(replace(DECODE, kv_lens=[45, 16, 2]), tables_on_host=True)
+    assert measure(replace(TINY[-1], ours=one_key_short.ours, peers={}), CPU).untimed["ours"].reason == "wrong"
+
+
+@pytest.mark.parametrize(("top_k", "top_p", "allowed"), [(2, 0.99, 2), (4, 0.6, 2), (4, 0.85, 3), (2, 0.6, 1)])
+def test_the_sampler_check_ends_at_the_last_allowed_token(top_k, top_p, allowed):
+    check = sampling.top_k_top_p(1, 4, top_k, top_p).expect(torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log())
+    check(torch.tensor([allowed - 1]))
+    with pytest.raises(AssertionError, match="rules out"):
+        check(torch.tensor([allowed]))
+
+
+def test_a_peer_without_a_time_is_never_beaten(bench, tmp_path):
+    right = silu(1).ours
+    peers = {
+        "a": lambda device: __import__("no_such_peer"),
+        "b": broken,
+        "c": spoiled(right, nudge_last_row),
+        "d": right,
+    }
+    outcome = bench([silu(1, peers=peers)], "run", "--skip-peers", "d", "--results", tmp_path)
+    assert outcome.exit_code == 0
+    assert "unsupported shape" in outcome.output
+    (line,) = read_csv(tmp_path)
+    assert (line["peer"], line["peer_us"]) == ("", "")
+    write_report(tmp_path, tmp_path / "page.md")
+    assert "| - | - | - | d skipped, a absent, b failed, c wrong |" in (tmp_path / "page.md").read_text()
+
+
+def test_our_failure_fails_the_run_after_the_other_rows(bench, tmp_path):
+    bench([silu(1)], "run", "--results", tmp_path)
+    rows = [silu(1, ours=spoiled(silu(1).ours, nudge_last_row)), silu(2, ours=broken), silu(3)]
+    outcome = bench(rows, "run", "--results", tmp_path)
+    assert outcome.exit_code == 1
+    assert "wrong in: silu_and_mul 1x64; silu_and_mul 2x64\n" in outcome.output
+    assert [bool(line["ours_us"]) for line in read_csv(tmp_path)] == [False, False, True]
+
+
+def test_a_partial_run_changes_only_its_rows(bench, tmp_path):
+    rows = [silu(1), silu(2), silu(3, name="odd (a+b")]
+    bench(rows, "run", "norm", "--rows", "(a+b", "--rows", r"2x\d+", "--results", tmp_path)
+    second, third = read_csv(tmp_path)
+    assert list(second) == ["group", "row", "floor_us", "ours_us", "peer", "peer_us"]
+    bench(rows, "run", "--rows", "[12]x", "--skip-peers", ".", "--results", tmp_path)
+    lines = read_csv(tmp_path)
+    assert [(line["row"], line["peer"]) for line in lines[:2]] == [(rows[0].name, ""), (rows[1].name, "")]
+    assert (second["peer"], lines[2]) == ("twin", third)
+
+
+def test_a_filter_that_matches_nothing_lists_the_rows(bench):
+    outcome = bench([silu(1)], "run", "--rows", "gelu")
+    assert outcome.exit_code == 2
+    assert "silu_and_mul 1x64" in outcome.output
+
+
+@pytest.mark.parametrize("arguments", [[], ["run"], ["fresh"]])
+def test_timing_says_that_it_needs_a_gpu(arguments, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        outcome = CliRunner().invoke(cli.main, arguments)
+    assert outcome.exit_code == 1
+    assert "needs an NVIDIA GPU" in outcome.output
+
+
+def test_contenders_take_turns(monkeypatch):
+    monkeypatch.setattr(timers, "ROUNDS", 6)
+    calls = []
+    sets = [(torch.empty(0),)]
+    timers.time_in_turns({name: timers.HostTimer(lambda _, name=name: calls.append(name), sets) for name in "abc"})
+    rounds = ["".join(calls[start : start + 3]) for start in range(0, 18, 3)]
+    assert all(sorted(order) == list("abc") for order in rounds)
+    assert len(set(rounds)) > 1
+
+
+def test_floors():
+    floors = {row.name: round(row.floor_us("h100"), 1) for row in fixed_rows()}
+    assert len(floors) == len(fixed_rows()), "results are kept by row name"
+    assert floors["ragged causal 1x512 h32/8 d128"] == 3.5
+    assert floors["ragged causal 2x4096 h16/16 d192"] == 214.7
+    assert floors["chunk 512 on 32k h8/1"] == 85.2
+    assert floors["mixed 1024 + 63 decodes on 4k"] == 363.9
+    assert floors["decode skewed 1x64k+63x512 bf16"] == 133.5
+    assert floors["fused_add_rmsnorm 16384x4096"] == 179.0
+    assert floors["silu_and_mul 16384x14336"] == 469.8
+    assert floors["top-k50 top-p.9 logits b64"] == 13.0
+
+
+def test_a_dry_run_finds_the_kernels_of_every_row():
+    rows = [row for row in fixed_rows() + drawn_rows(NAMES, seed=0, count=10) if "plan" not in row.name]
+    assert [row.name for row in rows if not kernels_of([row], fi_core.CARDS["h100"])] == []
+
+
+def test_a_seed_repeats_its_draw():
+    def names(groups, seed):
+        return [row.name for row in drawn_rows(groups, seed, count=3) if row.group == "sampling"]
+
+    assert names(NAMES, 1) == names(["sampling"], 1) != names(NAMES, 2)
+
+
+def test_fresh_prints_its_seed_and_a_failure_first(bench, monkeypatch):
+    seeds = []
+    rows = [silu(1), silu(2, ours=broken)]
+    monkeypatch.setattr(cli, "drawn_rows", lambda groups, seed, count: seeds.append(seed) or rows)
+    outcome = bench([], "fresh")
+    ranking = outcome.output.split(f"(seed {seeds[0]})\n")[1].splitlines()
+    assert outcome.exit_code == 1
+    assert ranking[0].endswith(rows[1].name) and ranking[1].endswith(rows[0].name)
+
+
+def test_a_loss_to_a_peer_ranks_above_distance_from_the_floor():
+    worst_first = [
+        Result("g", "loses", 10.0, 12.0, "fi", 11.0),
+        Result("g", "far from the floor", 10.0, 50.0, None, None),
+        Result("g", "near the floor", 10.0, 20.0, "fi", 21.0),
+    ]
+    assert sorted(worst_first[::-1], key=cli.badness, reverse=True) == worst_first
+
+
+@pytest.mark.parametrize(
+    ("full_name", "card"),
+    [("NVIDIA H100 PCIe", "h100-pcie"), ("NVIDIA A100-SXM4-80GB", "a100"), ("NVIDIA L4", "nvidia-l4")],
+)
+def test_card_names(full_name, card):
+    assert Machine(CPU, full_name, None).card == card
+
+
+def test_report(tmp_path):
+    (tmp_path / "h100.csv").write_text(
+        "group,row,floor_us,ours_us,peer,peer_us\ng,one,1.00,2.00,fi,16.00\ng,two,0.00,4.00,fa4,2.00\ng,three,1.00,4.00,,\n"
+    )
+    (tmp_path / "h100.json").write_text('{"card": "A card", "versions": {"torch": "2.11"}, "untimed": {}}')
+    (tmp_path / "h100.notes.md").write_text("### Short rows\n\n`two` is *short*.\n")
+    for folder in ("first", "second"):
+        write_report(tmp_path, tmp_path / folder / "page.md")
+    page = (tmp_path / "first/page.md").read_text()
+    assert "## A card\n\nWith torch 2.11." in page
+    assert "Geometric mean 2.00 over 2 of 3 rows." in page
+    assert "| one | 1.0 | 2.0 | fi | 16.0 | 8.00 |" in page
+    assert "### Short rows\n\n`two` is *short*.\n" in page
+    chart = (tmp_path / "first/page-h100.svg").read_text()
+    assert ">0.50<" in chart
+    assert chart == (tmp_path / "second/page-h100.svg").read_text()
+
+
+def test_the_performance_page_is_current(tmp_path):
+    write_report(ROOT / "tools/bench/results", tmp_path / "performance.md")
+    committed = (ROOT / "docs/performance.md").read_bytes()
+    assert committed == (tmp_path / "performance.md").read_bytes(), "run `hatch run bench report`"
+    assert all((ROOT / "docs" / chart.name).exists() for chart in tmp_path.glob("*.svg"))

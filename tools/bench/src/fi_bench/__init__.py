@@ -1,0 +1,1 @@
+"""Times our operators beside their peers. Run it as `python -m fi_bench`."""

@@ -1,0 +1,95 @@
+"""Checks and times a row's contenders."""
+
+import contextlib
+import math
+import textwrap
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+import fi_core
+from fi_bench.row import Inputs, Row
+from fi_bench.timers import GraphTimer, HostTimer, Timer, time_in_turns
+
+OURS = "ours"
+ROTATED_BYTES = 150_000_000  # three times Hopper's L2
+MAX_SETS = 256
+
+
+@dataclass(frozen=True)
+class Untimed:
+    """Why a contender has no time."""
+
+    reason: Literal["skipped", "absent", "failed", "wrong"]
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    row: Row
+    times_us: Mapping[str, float]
+    untimed: Mapping[str, Untimed]
+    kernels: tuple[str, ...]
+
+    @property
+    def ours_us(self) -> float | None:
+        return self.times_us.get(OURS)
+
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = [label for label in self.times_us if label != OURS]
+        return min(peers, key=self.times_us.__getitem__, default=None)
+
+
+def kernels_of(rows: Iterable[Row], card: fi_core.Card) -> list[fi_core.Spec]:
+    """The specs that our side of `rows` launches on `card`, found without memory or a GPU."""
+    meta = torch.device("meta")
+    with fi_core.dry_run(card) as specs:
+        for row in rows:
+            with contextlib.suppress(Exception):  # `measure` meets the error again, and reports it with its row
+                row.ours(meta)(*row.make_inputs(meta))
+    return specs
+
+
+def measure(row: Row, device: torch.device, skip: Callable[[str], object] = lambda peer: False) -> Measurement:
+    """Times each contender whose output is right, leaving out the peers for which `skip` is true."""
+    torch.manual_seed(0)
+    original = row.make_inputs(device)
+    check = row.expect(*original)
+    in_graph = device.type == "cuda" and not row.host_time
+    sets = [row.make_inputs(device) for _ in range(_sets_to_overflow_l2(original) if in_graph else 2)]
+
+    timers: dict[str, Timer] = {}
+    untimed = {peer: Untimed("skipped") for peer in row.peers if skip(peer)}
+    kernels: dict[str, None] = {}
+    for label, setup in {OURS: row.ours, **row.peers}.items():
+        if label in untimed:
+            continue
+        blame: Literal["failed", "wrong"] = "failed"
+        try:
+            call = setup(device)
+            with fi_core.record_specs() as specs:
+                call(*sets[-1])  # not the checked set, whose answer must not be lying in recycled memory
+            kernels |= dict.fromkeys(spec.name for spec in specs)
+            timer = GraphTimer(call, sets) if in_graph else HostTimer(call, sets)
+            for tensor, source in zip(sets[0], original, strict=True):
+                tensor.copy_(source)  # some operators work in place
+            output = timer.first_output()
+            blame = "wrong"
+            fi_core.check_errors(wait=True)
+            check(output)
+            timers[label] = timer
+        except Exception as error:
+            if label == OURS:
+                untimed[label] = Untimed(blame, traceback.format_exc().rstrip())
+            else:
+                summary = textwrap.shorten(f"{type(error).__name__}: {error}", 160)
+                untimed[label] = Untimed("absent" if isinstance(error, ModuleNotFoundError) else blame, summary)
+    return Measurement(row, time_in_turns(timers), untimed, tuple(kernels))
+
+
+def _sets_to_overflow_l2(inputs: Inputs) -> int:
+    return min(max(2, math.ceil(ROTATED_BYTES / sum(tensor.nbytes for tensor in inputs))), MAX_SETS)

@@ -1,0 +1,69 @@
+"""What a benchmark row is, and the helpers that rows are written with."""
+
+import math
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+
+Inputs = tuple[torch.Tensor, ...]
+Call = Callable[..., Any]
+Setup = Callable[[torch.device], Call]
+Check = Callable[[Any], None]
+
+# Bytes and 16-bit FLOPs per second that well-tuned code sustains; datasheet peaks are out of reach.
+CEILINGS = {"h100": (3.0e12, 800e12), "h200": (4.4e12, 800e12)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One problem, and every way to solve it.
+
+    `ours` and each peer do their untimed set-up and return the call to time, which takes one set of inputs.
+    `expect` takes a set too, and returns a check that raises AssertionError on a wrong output for it.
+    """
+
+    group: str
+    name: str
+    make_inputs: Callable[[torch.device], Inputs]
+    expect: Callable[..., Check]
+    ours: Setup
+    peers: Mapping[str, Setup]
+    nbytes: float = 0
+    flops: float = 0
+    host_time: bool = False
+
+    def floor_us(self, card: str) -> float:
+        """The time that memory or the tensor cores need, whichever is longer; 0 on a card of unknown speed."""
+        bandwidth, flop_rate = CEILINGS.get(card, (math.inf, math.inf))
+        return max(self.nbytes / bandwidth, self.flops / flop_rate) * 1e6
+
+
+def ours_and_flashinfer(module: str, setup: Callable[[Any, torch.device], Call]) -> dict[str, Any]:
+    """The `ours` and `peers` of a row that calls our `module` and FlashInfer by the same names."""
+    return {"ours": using(module, setup), "peers": {"fi": using("flashinfer", setup)}}
+
+
+def using(module: str, setup: Callable[..., Call], **options: Any) -> Setup:
+    """Hands `module` to `setup`, imported only when the row runs, because a peer may be absent."""
+    return lambda device: setup(import_module(module), device, **options)
+
+
+def random_inputs(dtype: torch.dtype, *shapes: tuple[int, ...]) -> Callable[[torch.device], Inputs]:
+    return lambda device: tuple(torch.randn(shape, dtype=dtype, device=device) for shape in shapes)
+
+
+def draw_size(rng: random.Random, low: int, high: int) -> int:
+    """A size whose logarithm is uniform, so that small and large cases come up equally often."""
+    return round(low * math.pow(high / low, rng.random()))
+
+
+def draw_dtype(rng: random.Random) -> torch.dtype:
+    return torch.float16 if rng.random() < 0.25 else torch.bfloat16
+
+
+def dtype_label(dtype: torch.dtype) -> str:
+    return {torch.bfloat16: "bf16", torch.float16: "fp16"}[dtype]
