@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
@@ -10,7 +11,7 @@ INDICES = (torch.int32, torch.int64)
 
 def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], *ranks: int) -> torch.Size:
     """Require a tensor with one of `dtypes` and, if any are given, one of `ranks`. Returns its shape."""
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a tensor")
     if value.dtype not in dtypes:
         raise ValueError(f"{name} has dtype {value.dtype}, but needs {' or '.join(map(str, dtypes))}")
@@ -22,7 +23,7 @@ def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], *ranks
 
 def check_shape(name: str, value: object, dtypes: Sequence[torch.dtype], shape: Sequence[int]) -> None:
     """Require a tensor with one of `dtypes` and exactly `shape`."""
-    if isinstance(value, torch.Tensor) and value.dtype in dtypes and value.shape == shape:
+    if isinstance(value, Tensor) and value.dtype in dtypes and value.shape == shape:
         return
     found = check_tensor(name, value, dtypes)
     if found != tuple(shape):
@@ -30,10 +31,13 @@ def check_shape(name: str, value: object, dtypes: Sequence[torch.dtype], shape: 
 
 
 def check_or_allocate(
-    name: str, value: torch.Tensor | None, dtype: torch.dtype, shape: Sequence[int], like: torch.Tensor
-) -> torch.Tensor:
+    name: str, value: Tensor | None, dtype: torch.dtype, shape: Sequence[int], like: Tensor
+) -> Tensor:
     """Return the caller's output tensor, checked, or a new one on the device of `like`."""
     if value is None:
+        if like.dtype is dtype and like.shape == shape and like.is_contiguous():
+            return torch.empty_like(like)  # a microsecond quicker
         return like.new_empty(shape, dtype=dtype)
-    check_shape(name, value, (dtype,), shape)
+    if not (isinstance(value, Tensor) and value.dtype is dtype and value.shape == shape):
+        check_shape(name, value, (dtype,), shape)
     return value

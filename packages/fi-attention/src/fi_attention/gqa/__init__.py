@@ -69,16 +69,17 @@ def attention(
     requests, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens = batch
     tokens, heads, size = check_tensor("q", q, FLOATS, 3)
     dtypes = (q.dtype,)
-    *slots, kv_heads, k_size = check_tensor("k", k, dtypes, 3 if page_ids is None else 4)
-    *v_outer, v_size = check_tensor("v", v, dtypes, len(slots) + 2)
+    k_shape = check_tensor("k", k, dtypes, 3 if page_ids is None else 4)
+    v_shape = check_tensor("v", v, dtypes, len(k_shape))
+    kv_heads, v_size = k_shape[-2], v_shape[-1]
 
-    if k_size != size or kv_heads == 0 or heads % kv_heads or slots[1:] == [0]:
+    if k_shape[-1] != size or kv_heads == 0 or heads % kv_heads or k_shape[1] == 0:
         raise ValueError(
-            f"k has shape {tuple(k.shape)}, but for q of shape {tuple(q.shape)} it needs head size {size}, "
+            f"k has shape {tuple(k_shape)}, but for q of shape {tuple(q.shape)} it needs head size {size}, "
             f"a head count that divides {heads}, and no empty pages"
         )
-    if v_outer != [*slots, kv_heads]:
-        raise ValueError(f"v has shape {tuple(v.shape)}, but must match k, {tuple(k.shape)}, up to the head size")
+    if v_shape != k_shape and v_shape[:-1] != k_shape[:-1]:
+        raise ValueError(f"v has shape {tuple(v_shape)}, but must match k, {tuple(k_shape)}, up to the head size")
     if not (0 < size <= MAX_HEAD_SIZE and 0 < v_size <= MAX_HEAD_SIZE):
         raise ValueError(f"q and v have head sizes {size} and {v_size}, but need sizes from 1 to {MAX_HEAD_SIZE}")
     if q_indptr is None and (tokens % requests if requests else tokens):

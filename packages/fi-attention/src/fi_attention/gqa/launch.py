@@ -80,7 +80,7 @@ def attention(
     errors, scale = gpu.error_record("attention"), scale * _LOG2_E
     if decode and gpu.try_launch(
         decode.spec, decode.grid, q, k, v, kv_indptr, page_ids, last_page_len, kv_lens, out, lse,
-        q.new_empty(decode.scratch_size, dtype=torch.float32), errors, scale, out_scale, _STAMP, int(causal), requests,
+        gpu.scratch(q, decode.scratch_size), errors, scale, out_scale, _STAMP, int(causal), requests,
     ):  # fmt: skip
         return
 
@@ -95,8 +95,9 @@ def attention(
         plan = q.new_empty((1 + pieces + slots // 2, RECORD_WORDS), dtype=torch.int32)
         partials = q.new_empty((slots, heads, kernels.rows, layer.partial_width), dtype=torch.float32)
         gpu.launch(
-            kernels.plan, (min(requests + 1, 4 * gpu.card.sm_count), 1, 1), k, q_indptr, kv_indptr, page_ids, last_page_len,
-            kv_lens, plan, errors, causal, requests, tokens, heads, kernels.workers, slots,
+            kernels.plan, (min(requests + 1, 4 * gpu.card.sm_count), 1, 1),
+            k, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, plan, errors,
+            causal, requests, tokens, heads, kernels.workers, slots,
         )  # fmt: skip
         arguments = q, k, v, page_ids, out, lse, plan, partials, errors, scale, out_scale, section
         if kernels.attend.compiler == "triton":
@@ -107,8 +108,7 @@ def attention(
             gpu.launch(kernels.merge, (4 * gpu.card.sm_count, 1, 1), plan, partials, out, lse)
         return True
 
-    few_rows = tokens * layer.full_group <= specs.FEW_ROWS * requests
     # The Hopper kernel scales scores after taking their maximum, and its copy engine needs a cache that exists.
-    hopper = specs.hopper_prefill(layer) if not few_rows and scale > 1e-30 and v_shape[0] else None
+    hopper = specs.hopper_prefill(layer) if scale > 1e-30 and v_shape[0] else None
     if not (hopper and gpu.has(hopper.attend) and run(hopper)):
-        run(specs.general(layer, few_rows))
+        run(specs.general(layer, few_rows=tokens * layer.full_group <= specs.FEW_ROWS * requests))

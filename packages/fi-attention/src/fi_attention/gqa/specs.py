@@ -134,9 +134,10 @@ def general(layer: Layer, few_rows: bool) -> Planned:
 
 @functools.cache
 def hopper_prefill(layer: Layer) -> Planned | None:
-    if not layer.suits_hopper or (layer.page_size or 8) % 8:  # the copy engine moves 8 rows or more at a time
+    if not layer.suits_hopper:
         return None
-    rows, keys = 192 if layer.qk_size == 64 else 128, 128
+    # A third warpgroup hides the softmax of small heads, but leaves too few registers to gather small pages.
+    rows, keys = 192 if layer.qk_size == 64 and (layer.page_size or 8) % 8 == 0 else 128, 128
     attend = Spec(
         f"{_KERNELS}.hopper.prefill:PrefillAttention",
         layer.card.arch,

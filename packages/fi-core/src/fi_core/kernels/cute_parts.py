@@ -88,6 +88,20 @@ def load_box(descriptor, coordinates, destination, barrier):
     )
 
 
+def copy_or_zero(target, source, present):
+    """Start copying 16 bytes to a shared address. Where the Int32 `present` is 0, write zeros and read nothing."""
+    instruction = "cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, {$r2};"
+    cute.arch.inline_ptx(instruction, read_only_args=[target, source, 16 * present])
+
+
+def arrive_after_copies(barrier):
+    """One arrival for the warp, which counts only once every lane's `copy_or_zero` has landed."""
+    cute.arch.inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[Int32(barrier.toint())])
+    cute.arch.sync_warp()
+    with cute.arch.elect_one():
+        cute.arch.mbarrier_arrive(barrier)
+
+
 def start_product(mma, accumulator, a, b, accumulate):
     """Issue `accumulator (+)= a @ b.T` as one wgmma group, and return at once."""
     atom = cute.make_mma_atom(mma.op)
@@ -97,6 +111,17 @@ def start_product(mma, accumulator, a, b, accumulate):
         cute.gemm(atom, accumulator, a[None, None, step], b[None, None, step], accumulator)
         atom.set(warpgroup.Field.ACCUMULATE, True)
     warpgroup.commit_group()
+
+
+def by_row(accumulator):
+    """A thread's part of a wgmma accumulator as (row, column). It has two rows, 8 apart, and 2 of every 8 columns."""
+    columns = cute.size(accumulator) // 2
+    return cute.make_tensor(accumulator.iterator, cute.make_layout((2, (2, columns // 2)), stride=(2, (1, 4))))
+
+
+def computed_here(value):
+    """Keeps what depends on an Int32 from being hoisted out of a loop, where it would hold registers."""
+    return cute.arch.inline_ptx("mov.b32 {$w0}, {$r0};", write_only_types=[Int32], read_only_args=[value])
 
 
 def multiply_add(dtype, a, b, sums):
@@ -117,14 +142,20 @@ def read_once_policy():
     return cute.arch.inline_ptx("createpolicy.fractional.L2::evict_first.b64 {$w0};", write_only_types=[Int64])
 
 
-def load_words(address, words, policy=None, variant=0):
+def load_words(address, words, policy=None):
     """Load 16 bytes of global memory into four registers."""
-    hints, extra = ("", []) if policy is None else (".L1::no_allocate.L2::cache_hint", [policy])
-    hints += {0: "", 2: ".L2::128B", 4: ".L2::256B"}[variant & 6]
+    hints, extra = ("", []) if policy is None else (".L1::no_allocate.L2::cache_hint.L2::128B", [policy])
     instruction = f"ld.global{hints}.v4.b32 {_registers('w', 0, 4)}, [{{$r0}}]{', {$r1}' * len(extra)};"
     loaded = cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 4, read_only_args=[address, *extra])
     for index, word in enumerate(loaded):
         words[index] = word
+
+
+def store_words(address, words, predicate):
+    """Store four registers as 16 bytes of global memory."""
+    operands = [address, *(words[index] for index in range(4))]
+    instruction = f"st.global.v4.b32 [{{$r0}}], {_registers('r', 1, 5)};"
+    cute.arch.inline_ptx(instruction, read_only_args=operands, predicate=predicate)
 
 
 def report(errors, argument, is_bad):

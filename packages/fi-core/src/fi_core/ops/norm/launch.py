@@ -4,7 +4,7 @@ import torch
 
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import Spec, view
-from fi_core.sizes import ceil_div, next_power_of_2
+from fi_core.sizes import next_power_of_2
 
 _PER_WARP = 512
 _MOST_WARPS = 16
@@ -37,7 +37,7 @@ def _launch(
     shape = input.shape
     if elements := shape.numel():
         spec, tile = _choose(gpu.card.arch, input.dtype, weight.dtype, len(shape), shape[-1], residual is not None)
-        gpu.launch(spec, (ceil_div(elements, tile), 1, 1), input, residual, weight, out, eps)
+        gpu.launch(spec, (-(-elements // tile), 1, 1), input, residual, weight, out, eps)
 
 
 def rmsnorm(gpu: Gpu, input: torch.Tensor, weight: torch.Tensor, eps: float, out: torch.Tensor) -> None:

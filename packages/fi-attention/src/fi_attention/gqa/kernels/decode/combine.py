@@ -159,7 +159,7 @@ class Combine:
         values = cute.make_rmem_tensor((self.columns, PARTS_AT_ONCE), Float32)
         for index in range(PARTS_AT_ONCE):
             cute.autovec_copy(self.own_columns(part(index)), values[None, index])
-        index = self.lane % PARTS_AT_ONCE
+        index = self.lane & PARTS_AT_ONCE - 1
         log_sum = choose(index < count, part(index)[self.size], -math.inf)
         new_peak = cute.arch.fmax(Float32(peak), across(PARTS_AT_ONCE, log_sum, cute.arch.fmax))
         weight, decay = exp2(log_sum - finite_or_zero(new_peak)), exp2(peak - finite_or_zero(new_peak))

@@ -38,8 +38,8 @@ def count_lanes(condition):
 
 
 class DecodeAttention:
-    def __init__(self, group, rows, warps, variant=0):
-        self.group, self.rows, self.warps, self.variant = group, rows, warps, variant
+    def __init__(self, group, rows, warps):
+        self.group, self.rows, self.warps = group, rows, warps
 
     @cute.jit
     def __call__(

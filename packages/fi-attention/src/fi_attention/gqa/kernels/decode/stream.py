@@ -1,8 +1,8 @@
 """One warp's attention over a range of keys, which it loads straight into the operands of `mma.sync`.
 
 A sum does not care in which order its terms come, so each lane takes whichever 16 bytes of a row suit the memory, and
-nothing passes through shared memory. Scores are Q K^T, and the output is its transpose, V^T P^T: the first leaves P just
-as the second takes it, and few query rows cost few registers.
+nothing passes through shared memory. Scores are Q K^T, and the output is its transpose, V^T P^T: the first leaves P
+just as the second takes it, and few query rows cost few registers.
 """
 
 import math
@@ -46,14 +46,14 @@ class Stream:
         self.scores = cute.make_rmem_tensor((4, self.tiles), Float32)
         self.values = cute.make_rmem_tensor((2, 8, self.size // 64, self.tiles), Float32)
         self.peak, self.total, self.log_sums = (cute.make_rmem_tensor(self.tiles, Float32) for _ in range(3))
-        for registers in (self.k, self.v, self.scores):
+        for registers in (self.queries, self.k, self.v, self.scores):
             registers.fill(0)
 
     @cute.jit
     def attend(self, request, origin, length, failed, key_first, key_end):
         """Each turn of the loop computes one step, and loads the next into the registers that it has just freed."""
         page, address = self.first_page(origin, key_first, key_end), Int64(0)
-        visible = self.start(request, length, key_end)
+        visible = self.start(length, key_end)
         for first in cutlass.range(key_first - STEP, key_end, STEP, unroll=1):
             if first >= key_first:
                 self.multiply_keys()
@@ -72,6 +72,8 @@ class Stream:
                 self.multiply_values()
             if loads:
                 self.load_values(address)
+            if first < key_first:
+                self.load_queries(request)  # any sooner, and the wait for the first page id would wait for them too
         return self.finish(failed)
 
     def own_key(self, first, key_end):
@@ -93,15 +95,23 @@ class Stream:
             return self.base + Int64(origin + key) * self.strides[0]
         return self.base + Int64(page) * self.strides[0] + Int64(Uint32(key) % self.keys.k.shape[1]) * self.strides[1]
 
-    def start(self, request, length, key_end):
-        """Load the queries and clear the sums. Returns the end of the keys that each of this lane's rows sees."""
-        visible = []
+    def own_place(self, tile):
+        """The query and head of this lane's row. Spare rows repeat the last."""
+        row = cutlass.min(8 * tile + self.quad, self.q_len * self.config.group - 1)
+        return place_of(row, 0, self.head, self.config.group)
+
+    def load_queries(self, request):
         for tile in range(self.tiles):
-            row = cutlass.min(8 * tile + self.quad, self.q_len * self.config.group - 1)
-            query, q_head = place_of(row, 0, self.head, self.config.group)
+            query, q_head = self.own_place(tile)
             address = self.q[request * self.q_len + query, q_head, None].iterator.toint() + 16 * self.member
             for chunk in range(self.size // 32):
                 load_words(address + 64 * chunk, self.queries[None, chunk, tile])
+
+    def start(self, length, key_end):
+        """Clear the sums. Returns the end of the keys that each of this lane's rows sees."""
+        visible = []
+        for tile in range(self.tiles):
+            query, _ = self.own_place(tile)
             horizon = Int32(cutlass.select_(self.causal != 0, length - self.q_len + query + 1, length))
             visible.append(cutlass.min(horizon, key_end) - 2 * self.member)
         self.values.fill(0.0)
@@ -113,13 +123,13 @@ class Stream:
         for half in range(2):
             row = cute.arch.shuffle_sync(address, 8 * half + self.quad) + 16 * self.member
             for chunk in range(self.size // 32):
-                load_words(row + 64 * chunk, self.k[None, chunk, half], self.policy, self.config.variant)
+                load_words(row + 64 * chunk, self.k[None, chunk, half], self.policy)
 
     def load_values(self, address):
         for key in range(4):
             row = cute.arch.shuffle_sync(address, STEP + key // 2 * 8 + 2 * self.member + key % 2) + 16 * self.quad
             for chunk in range(self.size // 64):
-                load_words(row + 128 * chunk, self.v[None, chunk, key], self.policy, self.config.variant)
+                load_words(row + 128 * chunk, self.v[None, chunk, key], self.policy)
 
     def multiply_keys(self):
         for half in range(2):

@@ -9,19 +9,12 @@ import operator
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
-from cutlass.cute.nvgpu import OperandMajorMode, warp, warpgroup
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
-from fi_attention.gqa.kernels.cute_rows import SLACK, across, choose, close_row, exp2, finite_or_zero, place_of
+from fi_attention.gqa.kernels.cute_rows import SLACK, across, choose, close_row, exp2, finite_or_zero
 from fi_attention.gqa.kernels.hopper.shared import HEAD, NO_MORE_WORK, tile_count
-from fi_attention.gqa.kernels.work import UNSPLIT
-from fi_core.kernels.cute_parts import start_product
-
-
-def by_row(accumulator):
-    """A thread's part of an accumulator as (row, column). It has two rows, 8 apart, and 2 of every 8 columns."""
-    columns = cute.size(accumulator) // 2
-    return cute.make_tensor(accumulator.iterator, cute.make_layout((2, (2, columns // 2)), stride=(2, (1, 4))))
+from fi_core.kernels.cute_parts import by_row, start_product
 
 
 def fold(values, combine):
@@ -33,10 +26,10 @@ def fold(values, combine):
 
 
 class Compute:
-    def __init__(self, config, shared, warp_index, out, lse, partials, scale, out_scale):
-        self.config, self.shared, self.out, self.lse, self.partials = config, shared, out, lse, partials
-        self.scale, self.out_scale = scale, out_scale
-        self.dtype, self.size = out.element_type, out.shape[2]
+    def __init__(self, config, shared, warp_index, output, scale, out_scale, gathered):
+        self.config, self.shared, self.output = config, shared, output
+        self.scale, self.out_scale, self.gathered = scale, out_scale, gathered
+        self.dtype, self.size = shared.q.element_type, cute.size(shared.q, mode=[1])
         self.warp, self.team, self.lane = warp_index, warp_index >> 2, cute.arch.lane_idx()
         self.first_row = warp_index * 16 + (self.lane >> 2)
 
@@ -44,7 +37,11 @@ class Compute:
             shape = (config.teams, 1, 1), (64, columns)
             return make_trivial_tiled_mma(self.dtype, self.dtype, OperandMajorMode.K, b_mode, Float32, *shape, a_source)
 
-        self.qk = mma(OperandMajorMode.K, config.keys, warpgroup.OperandSource.SMEM)
+        self.qk = mma(
+            OperandMajorMode.K,
+            config.keys,
+            warpgroup.OperandSource.SMEM,
+        )
         self.pv = mma(OperandMajorMode.MN, self.size, warpgroup.OperandSource.RMEM)
         v_transposed = cute.make_tensor(shared.v.iterator, cute.select(shared.v.layout, mode=[1, 0, 2]))
         qk_part, pv_part = self.qk.get_slice(self.team * 128), self.pv.get_slice(self.team * 128)
@@ -112,11 +109,8 @@ class Compute:
     @cute.jit
     def next_tile(self, turn, step, masked_tile):
         self.start_scores(turn, step)
-        if const_expr(self.config.variant & 4):
-            self.pass_turn()
         self.start_values(step - 1)
-        if const_expr(not self.config.variant & 4):
-            self.pass_turn()
+        self.pass_turn()
         self.finish_scores(step, 1)
         if const_expr(masked_tile is not None):
             self.mask(turn, masked_tile)
@@ -133,24 +127,25 @@ class Compute:
         self.softmax(True)
 
     def take_turn(self):
-        if self.config.variant & 2:
-            return
         cute.arch.barrier(barrier_id=1 + self.team, number_of_threads=256)
 
     def pass_turn(self):
-        if self.config.variant & 2:
-            return
         following = Int32(Uint32(self.team + 1) % self.config.teams)
         cute.arch.barrier_arrive(barrier_id=1 + following, number_of_threads=256)
 
+    def wait_for_tile(self, ring, step):
+        ring.wait_full(step)
+        if self.gathered:
+            cute.arch.fence_view_async_shared()  # wgmma sees only the copy engine's writes without it
+
     def start_scores(self, turn, step):
         queries = self.q[None, None, None, self.shared.q_ring.stage(turn)]
-        self.shared.k_ring.wait_full(step)
+        self.wait_for_tile(self.shared.k_ring, step)
         self.take_turn()
         start_product(self.qk, self.scores, queries, self.k[None, None, None, self.shared.k_ring.stage(step)], False)
 
     def start_values(self, step):
-        self.shared.v_ring.wait_full(step)
+        self.wait_for_tile(self.shared.v_ring, step)
         start_product(
             self.pv, self.values, self.weights, self.v[None, None, None, self.shared.v_ring.stage(step)], True
         )
@@ -160,8 +155,8 @@ class Compute:
         self.shared.k_ring.release(step, self.lane == 0)
 
     def finish_values(self, step):
-        if self.config.variant & 1:
-            self.shared.v_ring.wait_full(step)
+        # This wait is long over, but its branch stops the assembler from moving the next one above the softmax.
+        self.shared.v_ring.wait_full(step)
         warpgroup.wait_group(0)
         self.shared.v_ring.release(step, self.lane == 0)
 
@@ -207,56 +202,7 @@ class Compute:
             self.log_sum[row], factor = close_row(self.peak[row], choose(failed, math.nan, across(4, self.total[row])))
             self.factor[row] = factor * self.out_scale
 
-    def place_of(self, row, piece, head):
-        return place_of(row, piece.q_first, head, self.config.group)
-
-    @cute.jit
     def store(self, turn):
-        piece, head = self.shared.piece(turn), self.shared.slot(turn)[HEAD]
         self.scale_values(self.factor)
-        if piece.slot == UNSPLIT:
-            self.store_final(piece, head)
-        else:
-            self.store_partial(piece, head)
-
-    @cute.jit
-    def store_final(self, piece, head):
-        """Each warp passes its own 16 rows through shared memory, so that it can write 16 bytes a thread."""
-        rounded = cute.make_rmem_tensor(self.values.shape, self.dtype)
-        rounded.store(self.values.load().to(self.dtype))
-        staging = self.shared.out[None, None, 0]
-        to_shared = cute.make_tiled_copy_C(cute.make_copy_atom(warp.StMatrix8x8x16bOp(False, 4), self.dtype), self.pv)
-        part = to_shared.get_slice(self.warp * 32 + self.lane)
-        cute.copy(to_shared, part.retile(rounded), part.partition_D(staging))
-        cute.arch.sync_warp()
-
-        chunks, rows = self.size // 8, piece.q_count * self.config.group
-        chunk, first_row = Int32(Uint32(self.lane) % chunks), self.warp * 16 + Int32(Uint32(self.lane) // chunks)
-        in_flight = cute.make_rmem_tensor((8, chunks // 2), self.dtype)
-        for index in cutlass.range_constexpr(chunks // 2):
-            source = cute.local_tile(staging[first_row + index * (32 // chunks), None], (8,), (chunk,))
-            cute.autovec_copy(source, in_flight[None, index])
-        for index in cutlass.range_constexpr(chunks // 2):
-            row = first_row + index * (32 // chunks)
-            if row < rows:
-                token, q_head = self.place_of(row, piece, head)
-                cute.autovec_copy(
-                    in_flight[None, index], cute.local_tile(self.out[token, q_head, None], (8,), (chunk,))
-                )
-        lse = self.lse
-        if const_expr(lse is not None):
-            for index in cutlass.range_constexpr(2):
-                if (self.first_row + 8 * index < rows) & (self.lane & 3 == 0):
-                    lse[self.place_of(self.first_row + 8 * index, piece, head)] = self.log_sum[index]
-
-    @cute.jit
-    def store_partial(self, piece, head):
-        values = by_row(self.values)
-        for index in cutlass.range_constexpr(2):
-            row = self.first_row + 8 * index
-            if row < piece.q_count * self.config.group:
-                partial = self.partials[piece.slot, head, row, None]
-                for pair in cutlass.range_constexpr(self.size // 8):
-                    destination = cute.local_tile(partial, (2,), (4 * pair + (self.lane & 3),))
-                    cute.autovec_copy(values[index, (None, pair)], destination)
-                partial[self.size] = self.log_sum[index]
+        piece, head = self.shared.piece(turn), self.shared.slot(turn)[HEAD]
+        self.output.store(self.values, self.log_sum, piece, head)

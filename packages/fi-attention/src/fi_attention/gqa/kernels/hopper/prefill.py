@@ -12,14 +12,15 @@ from cutlass.experimental.primitives import prefetch_tensormap
 from cutlass.memory import SmemAllocator
 
 from fi_attention.gqa.kernels.hopper.compute import Compute
-from fi_attention.gqa.kernels.hopper.load import Load, box_rows
+from fi_attention.gqa.kernels.hopper.copy import TileCopy, box_rows
+from fi_attention.gqa.kernels.hopper.load import Load
+from fi_attention.gqa.kernels.hopper.output import Output
 from fi_attention.gqa.kernels.hopper.shared import MAILBOX_SLOTS, MAILBOX_WORDS, Shared
 from fi_core.kernels.cute_parts import BOX_COLUMNS, in_units, make_ring, row_map, tensor_map
 
 
 class PrefillAttention:
-    def __init__(self, group, fanout, rows, keys, variant=0):
-        self.variant = variant
+    def __init__(self, group, fanout, rows, keys):
         self.group, self.fanout, self.rows, self.keys = group, fanout, rows, keys
         self.teams = rows // 64  # the warpgroups that multiply
 
@@ -50,7 +51,7 @@ class PrefillAttention:
             q=tiles(self.rows, 2),
             k=tiles(self.keys, stages),
             v=tiles(self.keys, stages),
-            out=tiles(self.rows, 1),
+            out=allocator.allocate_tensor(dtype, cute.make_layout((8, size // 8, self.rows)), 128),
             mailbox=allocator.allocate_tensor(Int32, cute.make_layout((MAILBOX_WORDS, MAILBOX_SLOTS)), 16),
             mail_ring=make_ring(allocator, MAILBOX_SLOTS),
             q_ring=make_ring(allocator, 2),
@@ -74,15 +75,20 @@ class PrefillAttention:
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
+        gathered = box_rows(k, self.keys) == 1
         if warp < 4:
             cute.arch.setmaxregister_decrease(40 if self.teams == 2 else 32)
             if warp == 0:
-                Load(self, shared, k, page_ids, errors).lead(k_map, q_map, plan, out.shape[1] // self.group, section)
+                copy_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, page_ids, errors)
+                Load(self, shared, copy_k).lead(q_map, plan, out.shape[1] // self.group, section)
             elif warp == 1:
-                Load(self, shared, v, page_ids, errors).follow(v_map)
+                copy_v = TileCopy(self, shared, v, v_map, shared.v, shared.v_ring, page_ids, errors)
+                Load(self, shared, copy_v).follow()
+            cute.arch.inline_ptx("cp.async.wait_all;")
         else:
             cute.arch.setmaxregister_increase(232 if self.teams == 2 else 160)
-            Compute(self, shared, warp - 4, out, lse, partials, scale, out_scale).run()
+            output = Output(self.group, shared.out, warp - 4, out, lse, partials)
+            Compute(self, shared, warp - 4, output, scale, out_scale, gathered).run()
 
 
 def initialise(shared, warps, descriptors):

@@ -1,0 +1,115 @@
+"""How one warp brings a piece's keys or values into shared memory, tile by tile.
+
+Keys past the piece's end arrive as zeros: their slots may hold NaN, which a weight of zero would not remove.
+"""
+
+import math
+
+import cutlass
+from cutlass import Int32, Int64, Uint32, const_expr, cute
+
+from fi_attention.gqa.kernels.cute_keys import Keys, is_bad_page, read_page
+from fi_attention.gqa.kernels.hopper.shared import FAILED, tile_count
+from fi_core.kernels.cute_parts import (
+    BOX_COLUMNS,
+    arrive_after_copies,
+    copy_or_zero,
+    in_units,
+    load_box,
+    row_coordinates,
+)
+
+
+def box_rows(cache, keys):
+    """The keys in one copy, which must not cross a page. 1 if that is under the 8 that the copy engine needs."""
+    rows = keys if cute.rank(cache) == 3 else math.gcd(cache.shape[1], keys)
+    return rows if rows >= 8 else 1
+
+
+class TileCopy:
+    def __init__(self, config, shared, cache, descriptor, tiles, ring, page_ids, errors):
+        self.config, self.shared, self.cache, self.descriptor = config, shared, cache, descriptor
+        self.tiles, self.ring, self.keys = tiles, ring, Keys(cache, None, page_ids, None, None, errors)
+        self.lane, self.box, self.size = cute.arch.lane_idx(), box_rows(cache, config.keys), cache.shape[-1]
+        self.boxes = config.keys // self.box
+        self.rounds = math.ceil(self.boxes / 32)  # in each, a lane finds one box
+
+    @cute.jit
+    def copy_piece(self, turn, head, step):
+        """Tiles go last to first, so that the masked ones come first. Page ids are read one tile ahead."""
+        piece, keys = self.shared.piece(turn), self.config.keys
+        count = tile_count(piece, keys)
+        first = piece.key_first + (count - 1) * keys
+        pages = self.read_pages(piece, first)
+        for current in cutlass.range(step, step + count, unroll=1):
+            places = self.find_boxes(turn, piece, head, first, pages)
+            first -= keys
+            pages = self.read_pages(piece, first)
+            cute.arch.sync_warp()
+            self.ring.wait_empty(current)
+            self.fill(places, current)
+        return step + count
+
+    def own_key(self, first, round):
+        return first + (32 * round + (self.lane & self.boxes - 1)) * self.box
+
+    def read_pages(self, piece, first):
+        rounds = range(self.rounds if self.keys.page_ids is not None else 0)
+        return tuple(self.read_page(piece, self.own_key(first, round)) for round in rounds)
+
+    @cute.jit
+    def read_page(self, piece, key):
+        page = self.keys.page_ids.element_type(0)
+        if (key >= piece.key_first) & (key < piece.key_end):
+            page = read_page(self.keys, piece.origin, key)
+        return page
+
+    def find_boxes(self, turn, piece, head, first, pages):
+        return [self.find_box(turn, piece, head, self.own_key(first, i), pages, i) for i in range(self.rounds)]
+
+    @cute.jit
+    def find_box(self, turn, piece, head, key, pages, round):
+        """A box's offset into the cache, in units of 16 bytes, and how many of its rows to load."""
+        rows, strides = cutlass.min(cutlass.max(piece.key_end - key, 0), self.box), in_units(self.cache)
+        offset = Int64(Uint32(head) // self.config.fanout) * strides[-1]
+        if const_expr(self.keys.page_ids is None):
+            offset += Int64(piece.origin + key) * strides[0]
+        else:
+            slot = self.shared.slot(turn)
+            if is_bad_page(self.keys, pages[round]):
+                slot[FAILED], rows = Int32(1), Int32(0)
+            offset += Int64(pages[round]) * strides[0] + Int64(Uint32(key) % self.cache.shape[1]) * strides[1]
+        return (offset if rows > 0 else Int64(0)), rows
+
+    def fill(self, places, step):
+        tile = self.tiles.iterator + self.tiles.layout((0, 0, self.ring.stage(step)))
+        if self.box > 1:
+            self.copy_boxes(*places[0], tile, self.ring.full(step))
+        else:
+            self.gather_rows(places, tile, self.ring.full(step))
+
+    def copy_boxes(self, offset, rows, tile, full):
+        coordinates = row_coordinates(offset, in_units(self.cache)[-2], rows, self.box)
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive_and_expect_tx(full, self.config.keys * self.size * 2)
+        for box in range(self.boxes):
+            place = [cute.arch.shuffle_sync(coordinate, box) for coordinate in coordinates]
+            with cute.arch.elect_one():
+                for column in range(0, self.size, BOX_COLUMNS):
+                    destination = tile + self.tiles.layout((box * self.box, column, 0))
+                    load_box(self.descriptor, (column, *place), destination, full)
+
+    def gather_rows(self, places, tile, full):
+        """Eight lanes move 128 bytes of a row, and swizzle them as the copy engine would."""
+        chunk, own_row = self.lane & 7, self.lane >> 3
+        targets = [Int32(tile.toint()) + 128 * row + 16 * (chunk ^ row) for row in (own_row, own_row + 4)]
+        for round, (offset, rows) in enumerate(places):
+            # The lowest bit of an address is free to say that the row is to be loaded.
+            own_address = self.cache.iterator.toint() + 16 * offset + rows
+            for first in range(0, 32, 4):
+                address = cute.arch.shuffle_sync(own_address, first + own_row)
+                source, present = (address & -2) + 16 * chunk, Int32(address) & 1
+                for half in range(self.size // BOX_COLUMNS):
+                    target = targets[first // 4 % 2] + 128 * (half * self.config.keys + 32 * round + first // 8 * 8)
+                    copy_or_zero(target, source + 128 * half, present)
+        arrive_after_copies(full)
