@@ -73,7 +73,7 @@ DECODE_CONFIGS = [
         ]
     ),
 ]
-# Those that the Hopper kernel serves, given enough queries.
+# Those that the Hopper prefill kernel serves.
 HOPPER_CONFIGS = [
     PREFILL,
     TABLE_PREFILL,
@@ -86,11 +86,11 @@ HOPPER_CONFIGS = [
     Config("table", 16, 8, 128),
     Config("ragged", 1, None, 128, bfloat16, int64, lse=False),
     Config("ragged", 7, None, 64, bfloat16),
+    SMALL_PAGES,
+    Config("table", 8, 1, 128, bfloat16, lse=False),
 ]
 PREFILL_CONFIGS = [
     *HOPPER_CONFIGS,
-    SMALL_PAGES,
-    Config("table", 8, 1, 128, bfloat16, lse=False),
     Config("ragged", 5, None, 72),
     Config("ragged", 1, None, 192, bfloat16, v_size=128),
     Config("csr", 4, 16, 256, bfloat16, lse=False),

@@ -6,6 +6,7 @@ import torch
 import fi_core
 from fi_core.testing import interpret
 
+torch.set_num_threads(1)  # small inputs gain nothing from more, and crawl when the cores are busy
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -21,6 +22,8 @@ def _seeded_and_free_of_device_errors():
     torch.manual_seed(0)
     yield
     fi_core.check_errors(wait=True)
+    if HAS_GPU:
+        torch.cuda.empty_cache()  # parallel workers share the card
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -130,10 +130,11 @@ def test_a_bad_page_in_one_split_spoils_only_its_request(config):
     expected.check(*results)
 
 
-def compilers_used(case, **options):
+def attention_kernel_of(case, **options):
+    """A Hopper kernel that refuses a view is listed too, before the kernel that takes its place."""
     with fi_core.record_specs() as specs:
         case.check(**options)
-    return {spec.compiler for spec in specs}
+    return [spec.name for spec in specs if spec.name in ("DecodeAttention", "PrefillAttention", "attend")][-1]
 
 
 @pytest.fixture
@@ -147,16 +148,52 @@ def hopper():
 def test_the_hopper_kernel_serves_its_shapes(config):
     for layout in LAYOUTS:
         case = Case(config, [200, 90], [200, 400], CUDA, layout=layout)
-        assert ("cute" in compilers_used(case, causal=True)) == (config in HOPPER_CONFIGS)
+        assert attention_kernel_of(case, causal=True) == ("PrefillAttention" if config in HOPPER_CONFIGS else "attend")
 
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(
-    ("q_len", "layout", "scale"), [(1, "gaps", None), (99, "misaligned", None), (99, "gaps", -0.1), (99, "gaps", 0.0)]
+    ("config", "q_len", "layout", "scale", "kernel"),
+    [
+        (DECODE, 1, "gaps", None, "DecodeAttention"),
+        (DECODE, 4, "gaps", -0.1, "DecodeAttention"),
+        (DECODE, 5, "gaps", None, "PrefillAttention"),
+        (DECODE, 1, "misaligned", None, "attend"),
+        (PREFILL, 1, "gaps", None, "PrefillAttention"),
+        (PREFILL, 99, "misaligned", None, "attend"),
+        (PREFILL, 99, "gaps", -0.1, "attend"),
+        (PREFILL, 99, "gaps", 0.0, "attend"),
+    ],
+    ids=str,
 )
-def test_the_general_kernel_serves_what_the_hopper_kernel_cannot(q_len, layout, scale):
-    case = Case(PREFILL, q_len, [200, 4000], CUDA, layout=layout)
-    assert compilers_used(case, scale=scale) == {"triton"}
+def test_each_call_gets_the_kernel_that_can_serve_it(config, q_len, layout, scale, kernel):
+    case = Case(config, q_len, [200, 4000], CUDA, layout=layout)
+    assert attention_kernel_of(case, scale=scale) == kernel
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 16, 17, 18, 34, 35, 132])
+def test_a_request_spread_over_any_number_of_blocks(blocks):
+    """Decoding gives a block 64 keys or more, and merges blocks in teams of 17."""
+    Case(DECODE, 1, [64 * blocks], CUDA, kv_heads=1).check()
+    Case(DECODE, 1, [700, 64 * blocks, 700], CUDA, kv_heads=1).check()
+
+
+@pytest.mark.parametrize("config", [DECODE, PREFILL], ids=str)
+def test_calls_on_several_streams_overlap_safely(config):
+    """Their blocks compete for the SMs, so some blocks of a call start long after others."""
+    cases = [skewed_case(config, kv_heads=kv_heads) for kv_heads in (1, 2, 8)]
+    alone = [attention(case.q, case.k, case.v, case.batch, return_lse=True) for case in cases]
+    streams, results = [torch.cuda.Stream() for _ in cases], []
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)  # lets the host queue everything first
+    for _ in range(40):
+        for case, stream, (expected, _) in zip(cases, streams, alone, strict=True):
+            with torch.cuda.stream(stream):
+                results.append((attention(case.q, case.k, case.v, case.batch, return_lse=True)[0], expected))
+    torch.cuda.synchronize()
+    assert all(torch.equal(*pair) for pair in results)
 
 
 @pytest.mark.parametrize("config", [DECODE, TABLE_DECODE, PREFILL, TABLE_PREFILL, RAGGED, SMALL_PAGES], ids=str)

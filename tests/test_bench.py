@@ -83,7 +83,7 @@ def test_right_outputs_are_timed(row, device):
     measured = measure(replace(row, peers={"twin": row.ours}), device)
     assert measured.untimed == {}
     assert list(measured.times_us) == ["ours", "twin"]
-    assert bool(measured.kernels) == (device.type == "cuda")
+    assert bool(measured.kernels) == (device.type == "cuda" and "plan" not in row.name)
 
 
 @pytest.mark.parametrize("row", TINY[:4], ids=lambda row: row.name)

@@ -15,8 +15,8 @@ from fi_core.jit import builder, loader
 from fi_core.jit.spec import Spec, View
 
 Grid = tuple[int, int, int]
-# What torch.compile's own code allocates with: the caching allocator, at a third of the cost of `torch.empty`.
-_allocate_on_current_device = torch._C._dynamo.guards._empty_strided_cuda
+# What torch.compile's own code allocates with: the caching allocator, at half the cost of `new_empty`.
+_empty_on_current_device: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _CUTE_REMEDY = "For Hopper's fastest kernels, `pip install nvidia-cutlass-dsl` or add them to the bundle."
 
 
@@ -55,7 +55,7 @@ class Gpu:
     def scratch(self, like: torch.Tensor, size: int) -> torch.Tensor:
         """`size` floats for one call, on the device of `like`."""
         if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-            return _allocate_on_current_device((size,), (1,), torch.float32)
+            return _empty_on_current_device((size,), (1,), torch.float32)
         return like.new_empty(size, dtype=torch.float32)
 
     error_record = staticmethod(device_errors.address_of)

@@ -1,5 +1,6 @@
 """Joins the scheduler to the runner."""
 
+import contextlib
 from collections.abc import Iterator
 
 import torch
@@ -19,7 +20,9 @@ class Engine:
         self.scheduler = Scheduler(limits)
         self.runner = Runner(model, limits)
         if model.device.type == "cuda":
-            fi_core.build(kernel_specs(model.config, limits, model.dtype, fi_core.card_of(model.device)))
+            # The call that needs a missing kernel falls back to a general one, or raises this again.
+            with contextlib.suppress(fi_core.KernelUnavailableError):
+                fi_core.build(kernel_specs(model.config, limits, model.dtype, fi_core.card_of(model.device)))
             with torch.cuda.device(model.device):
                 self.runner.capture_graphs()
 

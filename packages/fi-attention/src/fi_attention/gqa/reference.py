@@ -74,7 +74,7 @@ def attention(
         step = max(2**24 // max(heads * len(keys), 1), 1)
         for start in range(first, end, step):
             rows = torch.arange(start, min(start + step, end), device=q.device)
-            queries = q[rows].float().unflatten(1, (k.shape[-2], -1))
+            queries = torch.unflatten(q[rows].float(), 1, (k.shape[-2], -1))
             scores = scale * torch.einsum("qhgd,khd->hgqk", queries, keys)
             if causal:
                 scores = scores.masked_fill(key_positions > (rows - end + len(keys))[:, None], -math.inf)

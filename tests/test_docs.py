@@ -1,0 +1,30 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def run_examples(page):
+    namespace = {}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        exec(example, namespace)
+    return namespace
+
+
+def test_the_readme_example_prints_what_it_says(capsys):
+    out = run_examples("README.md")["out"]
+    assert f"# {capsys.readouterr().out}" in (ROOT / "README.md").read_text()
+    assert out.isfinite().all() and out.any()
+
+
+def test_the_attention_examples_run():
+    assert run_examples("docs/attention.md")["out"].shape == (2, 32, 128)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
