@@ -88,12 +88,15 @@ HOPPER_CONFIGS = [
     Config("ragged", 7, None, 64, bfloat16),
     SMALL_PAGES,
     Config("table", 8, 1, 128, bfloat16, lse=False),
+    Config("ragged", 1, None, 192, bfloat16, v_size=128),
+    Config("table", 2, 12, 192, v_size=128),
+    Config("csr", 4, 16, 256, bfloat16, lse=False),
+    Config("csr", 2, 1, 256),
 ]
 PREFILL_CONFIGS = [
     *HOPPER_CONFIGS,
     Config("ragged", 5, None, 72),
-    Config("ragged", 1, None, 192, bfloat16, v_size=128),
-    Config("csr", 4, 16, 256, bfloat16, lse=False),
+    Config("csr", 4, 16, 224, bfloat16, lse=False),
     Config("table", 24, 16, 512),
 ]
 

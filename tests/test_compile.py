@@ -3,8 +3,10 @@
 import functools
 
 import pytest
+import torch
 
 import fi_core
+from fi_attention import Batch, attention
 from fi_core.examples import specs_of
 from fi_core.jit import builder
 from runtime_support import EXAMPLES, needs_compilers
@@ -36,3 +38,25 @@ def test_hopper_gets_its_own_kernels():
 def test_no_kernel_spills_on_hopper():
     spilling = [entry for entry in entries_for("h100") if entry.spilled_bytes]
     assert not spilling, "\n".join(f"{entry.spilled_bytes} bytes in {entry.spec.json}" for entry in spilling)
+
+
+def attention_entries(card, size, page_size, q_len):
+    slots = (4096,) if page_size is None else (4096, page_size)
+    q, k = (torch.empty(*shape, size, dtype=torch.bfloat16, device="meta") for shape in [(q_len, 8), (*slots, 2)])
+    indptr = torch.empty(2, dtype=torch.int32, device="meta")
+    batch = Batch.ragged(indptr) if page_size is None else Batch.paged(indptr, indptr, indptr[1:])
+    with fi_core.dry_run(card) as specs:
+        attention(q, k, k, batch, return_lse=True)
+    return fi_core.build(spec for spec in specs if spec.name not in ("plan_pieces", "merge_splits"))
+
+
+@pytest.mark.parametrize(("size", "page_size"), [(256, None), (512, 16)])
+def test_wide_heads_fit_the_smallest_card(size, page_size):
+    [entry] = attention_entries("a10", size, page_size, q_len=500)
+    assert entry.shared_bytes <= fi_core.CARDS["a10"].shared_bytes
+
+
+@pytest.mark.parametrize(("size", "page_size", "q_len"), [(128, 16, 4), (64, 1, 500), (256, 1, 500)])
+def test_the_tightest_hopper_kernels_do_not_spill(size, page_size, q_len):
+    [entry] = attention_entries("h100", size, page_size, q_len)
+    assert entry.spilled_bytes == 0

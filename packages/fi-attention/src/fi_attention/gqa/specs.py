@@ -16,6 +16,22 @@ _PLANNED = "q k v page_ids out lse plan partials errors scale out_scale section"
 FEW_ROWS = 16
 
 
+class _HopperTiles(NamedTuple):
+    rows: int
+    keys: int
+    q_stages: int
+    kv_stages: int
+
+
+# By the head sizes of k and v: the fastest on an H100 among tiles that fit its registers and shared memory.
+_HOPPER_TILES = {
+    (64, 64): _HopperTiles(192, 128, 2, 4),
+    (128, 128): _HopperTiles(128, 128, 2, 2),
+    (192, 128): _HopperTiles(128, 128, 1, 2),
+    (256, 256): _HopperTiles(128, 64, 1, 2),
+}
+
+
 class Layer(NamedTuple):
     """All that a call's kernels depend on. An index dtype is None where the batch's form has no such tensor."""
 
@@ -45,10 +61,6 @@ class Layer(NamedTuple):
     @property
     def partial_width(self) -> int:
         return (ceil_div(self.v_size, PARTIAL_PADDING) + 1) * PARTIAL_PADDING
-
-    @property
-    def suits_hopper(self) -> bool:
-        return self.card.arch == 90 and self.qk_size == self.v_size and self.qk_size in (64, 128)
 
 
 class Planned(NamedTuple):
@@ -102,7 +114,6 @@ def _planned(layer: Layer, attend: Spec, rows: int, keys: int, blocks_per_sm: in
         layer.card.arch,
         _arguments(layer, f"cache q_indptr {_BATCH} plan errors causal requests tokens heads workers slots"),
         dict(TILE_TOKENS=rows // layer.group, TILE_KEYS=keys),
-        dict(num_warps=4),
     )
     columns = next_power_of_2(layer.v_size)
     # Few rows come in many parts, and many rows in few.
@@ -122,36 +133,39 @@ def general(layer: Layer, few_rows: bool) -> Planned:
     rows = max(next_power_of_2(layer.group), FEW_ROWS) if few_rows else layer.max_rows
     widest = next_power_of_2(max(layer.qk_size, layer.v_size))
     keys = min(8192 // widest, 64)  # 32 KB of keys and values at a time
+    # Page ids take one stage, so either way one buffer of them fits the 99 KB of the smaller cards.
+    stages, is_small = 2 if layer.page_size is None else 3, rows * widest <= 2048
     attend = Spec(
         f"{_KERNELS}.general.attend:attend",
         layer.card.arch,
         _arguments(layer, _PLANNED),
         dict(GROUP=layer.group, FANOUT=layer.full_group // layer.group, ROWS=rows, KEYS=keys),
-        dict(num_warps=4, num_stages=3),
+        dict(num_warps=8 if rows * widest > 8192 else 4, num_stages=stages, maxnreg=168 if is_small else 255),
     )
-    return _planned(layer, attend, rows, keys, 4 if rows == FEW_ROWS else 2)
+    return _planned(layer, attend, rows, keys, 3 if is_small else 2)
 
 
 @functools.cache
 def hopper_prefill(layer: Layer) -> Planned | None:
-    if not layer.suits_hopper:
+    tiles = _HOPPER_TILES.get((layer.qk_size, layer.v_size))
+    if layer.card.arch != 90 or tiles is None:
         return None
-    # A third warpgroup hides the softmax of small heads, but leaves too few registers to gather small pages.
-    rows, keys = 192 if layer.qk_size == 64 and (layer.page_size or 8) % 8 == 0 else 128, 128
+    if (layer.page_size or 8) % 8:
+        tiles = tiles._replace(rows=128)  # a third warpgroup leaves too few registers to gather small pages
     attend = Spec(
         f"{_KERNELS}.hopper.prefill:PrefillAttention",
         layer.card.arch,
         _arguments(layer, _PLANNED),
-        dict(group=layer.group, fanout=layer.full_group // layer.group, rows=rows, keys=keys),
+        dict(group=layer.group, fanout=layer.full_group // layer.group, **tiles._asdict()),
         compiler="cute",
     )
-    return _planned(layer, attend, rows, keys, 1)
+    return _planned(layer, attend, tiles.rows, tiles.keys, 1)
 
 
 @functools.cache
 def hopper_decode(layer: Layer, rows: int) -> Spec | None:
     """For tiles of 8 or 16 rows."""
-    if not layer.suits_hopper:
+    if layer.card.arch != 90 or (layer.qk_size, layer.v_size) not in ((64, 64), (128, 128)):
         return None
     return Spec(
         f"{_KERNELS}.decode.kernel:DecodeAttention",

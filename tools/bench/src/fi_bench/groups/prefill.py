@@ -44,14 +44,14 @@ def _prompts(batch: int, length: int, heads: int, kv_heads: int, qk_dim: int = 1
 
 
 def rows() -> list[Row]:
-    small_heads = _prompts(4, 4096, 32, 8, qk_dim=64, v_dim=64)
+    other_sizes = _prompts(4, 4096, 32, 8, qk_dim=64, v_dim=64), _prompts(2, 4096, 16, 8, qk_dim=256, v_dim=256)
     return [
         _prompts(1, 512, 32, 8),
         _prompts(16, 1024, 32, 8),
         _prompts(1, 8192, 32, 8),
         _prompts(1, 32768, 8, 1),
         _prompts(2, 4096, 16, 16, qk_dim=192),
-        replace(small_heads, peers={peer: small_heads.peers[peer] for peer in ("cudnn", "fa4")}),
+        *(replace(row, peers={peer: row.peers[peer] for peer in ("cudnn", "fa4")}) for row in other_sizes),
         paged("paged causal 4x4096 page1", Attention([4096] * 4, [4096] * 4, page_size=1)),
         paged("paged causal 4x4096 page16", Attention([4096] * 4, [4096] * 4, page_size=16)),
         paged("chunk 512 on 32k h8/1", Attention([512], [32768], heads=8, kv_heads=1, page_size=16)),

@@ -51,7 +51,7 @@ class TileCopy:
         return step + count
 
     def own_key(self, first, round):
-        return first + (32 * round + (self.lane & self.boxes - 1)) * self.box
+        return first + cutlass.min(32 * round + self.lane, self.boxes - 1) * self.box
 
     def read_pages(self, piece, first):
         rounds = range(self.rounds if self.keys.page_ids is not None else 0)

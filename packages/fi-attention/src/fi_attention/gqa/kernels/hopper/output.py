@@ -1,66 +1,55 @@
 """How a warp of the Hopper kernel stores its 16 rows of a finished piece."""
 
 import cutlass
-from cutlass import Int32, Uint32, const_expr, cute
-from cutlass.cute.nvgpu.warp import StMatrix8x8x16bOp
+from cutlass import Int32, const_expr, cute
 
 from fi_attention.gqa.kernels.cute_rows import place_of
 from fi_attention.gqa.kernels.work import UNSPLIT
-from fi_core.kernels.cute_parts import by_row, computed_here, store_words
+from fi_core.kernels.cute_parts import by_row, computed_here, pack_pair, store_words
+
+
+def transpose_among_four(words, lane):
+    """Word `i` of the `j`-th of four neighbouring lanes becomes word `j` of the `i`-th."""
+    for bit in (1, 2):
+        upper = lane & bit != 0
+        for low in (i for i in range(4) if not i & bit):
+            sent = Int32(cutlass.select_(upper, words[low], words[low + bit]))
+            received = cute.arch.shuffle_sync_bfly(sent, bit)
+            words[low] = Int32(cutlass.select_(upper, received, words[low]))
+            words[low + bit] = Int32(cutlass.select_(upper, words[low + bit], received))
+    return words
 
 
 class Output:
-    def __init__(self, group, staging, warp, out, lse, partials):
-        self.group, self.staging, self.first_row = group, staging, 16 * warp
-        self.out, self.lse, self.partials = out, lse, partials
+    def __init__(self, group, warp, out, lse, partials):
+        self.group, self.first_row, self.out, self.lse, self.partials = group, 16 * warp, out, lse, partials
         self.dtype, self.size = out.element_type, out.shape[2]
 
     @cute.jit
     def store(self, values, log_sums, piece, head):
-        lane, rows = computed_here(cute.arch.lane_idx()), piece.q_count * self.group
-        if piece.slot == UNSPLIT:
-            self.store_final(values, piece.q_first, head, lane, rows)
+        lane = computed_here(cute.arch.lane_idx())
         for index in cutlass.range_constexpr(2):
-            row = self.first_row + 8 * index + (lane >> 2)
-            if row < rows:
-                if piece.slot != UNSPLIT:
-                    partial = self.partials[piece.slot, head, row, None]
-                    self.store_partial(values, index, log_sums[index], partial, lane)
-                elif const_expr(self.lse is not None):
-                    self.store_log_sum(log_sums[index], place_of(row, piece.q_first, head, self.group))
+            row, own = self.first_row + 8 * index + (lane >> 2), by_row(values)[index, (None, None)]
+            present, place = row < piece.q_count * self.group, place_of(row, piece.q_first, head, self.group)
+            if cute.arch.make_warp_uniform(piece.slot) == UNSPLIT:
+                self.store_final(own, place, lane, present)
+                if const_expr(self.lse is not None):
+                    if present:
+                        self.store_log_sum(log_sums[index], place)
+            elif present:
+                self.store_partial(own, log_sums[index], self.partials[piece.slot, head, row, None], lane)
 
-    def chunk_of(self, row, chunk):
-        """16 bytes of the staging tile, swizzled so that both 8 rows and 8 chunks cover all banks."""
-        return self.staging[None, chunk ^ (row & 7), self.first_row + row]
-
-    def store_final(self, values, q_first, head, lane, rows):
-        """The rows pass through shared memory, so that each thread can write 16 bytes at a time."""
-        chunks = self.size // 8
-        rounded = cute.make_rmem_tensor((8, chunks // 2), self.dtype)
-        cute.make_tensor(rounded.iterator, values.layout).store(values.load().to(self.dtype))
-        to_shared = cute.make_copy_atom(StMatrix8x8x16bOp(False, 4), self.dtype)
-        for pair in range(chunks // 2):
-            cute.copy_atom_call(to_shared, rounded[None, pair], self.chunk_of(lane & 15, 2 * pair + (lane >> 4)))
-        own_place = place_of(self.first_row + (lane & 15), q_first, head, self.group)
-        own_address = self.out[*own_place, None].iterator.toint()
-        cute.arch.sync_warp()
-
-        chunk, first = Int32(Uint32(lane) % chunks), Int32(Uint32(lane) // chunks)
-        turns = range(0, 16, 32 // chunks)
-        for index, skipped in enumerate(turns):
-            cute.autovec_copy(self.chunk_of(first + skipped, chunk), rounded[None, index])
-        for index, skipped in enumerate(turns):
-            address = cute.arch.shuffle_sync(own_address, first + skipped) + 16 * chunk
-            store_words(
-                address, cute.recast_tensor(rounded[None, index], Int32), self.first_row + first + skipped < rows
-            )
+    def store_final(self, own, place, lane, present):
+        """The four lanes of a row trade their pairs of columns, so that each writes 16 bytes at a time."""
+        address = self.out[*place, None].iterator.toint() + 16 * (lane & 3)
+        for first in range(0, self.size // 8, 4):
+            words = [pack_pair(self.dtype, own[0, first + i], own[1, first + i]) for i in range(4)]
+            store_words(address + 16 * first, transpose_among_four(words, lane), present)
 
     def store_log_sum(self, log_sum, place):
         self.lse[place] = log_sum
 
-    def store_partial(self, values, index, log_sum, partial, lane):
+    def store_partial(self, own, log_sum, partial, lane):
         for pair in range(self.size // 8):
-            cute.autovec_copy(
-                by_row(values)[index, (None, pair)], cute.local_tile(partial, (2,), (4 * pair + (lane & 3),))
-            )
+            cute.autovec_copy(own[None, pair], cute.local_tile(partial, (2,), (4 * pair + (lane & 3),)))
         partial[self.size] = log_sum

@@ -20,7 +20,8 @@ from fi_core.kernels.cute_parts import BOX_COLUMNS, in_units, make_ring, row_map
 
 
 class PrefillAttention:
-    def __init__(self, group, fanout, rows, keys):
+    def __init__(self, group, fanout, rows, keys, q_stages, kv_stages):
+        self.q_stages, self.kv_stages = q_stages, kv_stages
         self.group, self.fanout, self.rows, self.keys = group, fanout, rows, keys
         self.teams = rows // 64  # the warpgroups that multiply
 
@@ -38,25 +39,23 @@ class PrefillAttention:
             grid=(blocks, 1, 1), block=(128 + 128 * self.teams, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
         )
 
-    def allocate(self, dtype, size):
+    def allocate(self, dtype, qk_size, v_size):
         allocator = SmemAllocator()
         atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
 
-        def tiles(rows, stages):
+        def tiles(rows, size, stages):
             layout = cute.tile_to_shape(atom, (rows, size, stages), (0, 1, 2))
             return allocator.allocate_tensor(dtype, layout.outer, 1024, layout.inner)
 
-        stages = 256 // size
         return Shared(
-            q=tiles(self.rows, 2),
-            k=tiles(self.keys, stages),
-            v=tiles(self.keys, stages),
-            out=allocator.allocate_tensor(dtype, cute.make_layout((8, size // 8, self.rows)), 128),
+            q=tiles(self.rows, qk_size, self.q_stages),
+            k=tiles(self.keys, qk_size, self.kv_stages),
+            v=tiles(self.keys, v_size, self.kv_stages),
             mailbox=allocator.allocate_tensor(Int32, cute.make_layout((MAILBOX_WORDS, MAILBOX_SLOTS)), 16),
             mail_ring=make_ring(allocator, MAILBOX_SLOTS),
-            q_ring=make_ring(allocator, 2),
-            k_ring=make_ring(allocator, stages),
-            v_ring=make_ring(allocator, stages),
+            q_ring=make_ring(allocator, self.q_stages),
+            k_ring=make_ring(allocator, self.kv_stages),
+            v_ring=make_ring(allocator, self.kv_stages),
         )
 
     @cute.kernel
@@ -68,7 +67,7 @@ class PrefillAttention:
         k, v, page_ids, out, lse, plan, partials, errors: Int64, scale: Float32, out_scale: Float32, section: Int32,
     ):  # fmt: skip
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        shared = self.allocate(out.element_type, out.shape[2])
+        shared = self.allocate(out.element_type, k.shape[-1], v.shape[-1])
         if cute.arch.thread_idx()[0] == 0:
             initialise(shared, 4 * self.teams, (q_map, k_map, v_map))
         cute.arch.sync_threads()
@@ -87,7 +86,7 @@ class PrefillAttention:
             cute.arch.inline_ptx("cp.async.wait_all;")
         else:
             cute.arch.setmaxregister_increase(232 if self.teams == 2 else 160)
-            output = Output(self.group, shared.out, warp - 4, out, lse, partials)
+            output = Output(self.group, warp - 4, out, lse, partials)
             Compute(self, shared, warp - 4, output, scale, out_scale, gathered).run()
 
 

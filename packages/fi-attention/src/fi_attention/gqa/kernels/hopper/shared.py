@@ -7,7 +7,7 @@ from cutlass import cute
 
 from fi_attention.gqa.kernels.work import RECORD_WORDS, Piece
 
-# A slot holds a piece and then its head. Nobody waits for a slot to empty: the two query buffers already keep the
+# A slot holds a piece and then its head. Nobody waits for a slot to empty: the query buffers already keep the
 # writer within three pieces of the slowest reader.
 MAILBOX_SLOTS, MAILBOX_WORDS = 4, RECORD_WORDS + 4
 HEAD, FAILED = RECORD_WORDS, Piece._fields.index("failed")
@@ -18,7 +18,6 @@ class Shared(NamedTuple):
     q: Any
     k: Any
     v: Any
-    out: Any
     mailbox: Any
     mail_ring: Any
     q_ring: Any
