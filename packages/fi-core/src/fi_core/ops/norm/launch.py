@@ -2,20 +2,22 @@ import functools
 
 import torch
 
-from fi_core.gpu import Gpu
+from fi_core.gpu import Gpu, Grid
 from fi_core.jit.spec import Spec, view
-from fi_core.sizes import next_power_of_2
+from fi_core.sizes import ceil_div, next_power_of_2
 
 _PER_WARP = 512
 _MOST_WARPS = 16
 _PIECE = 4096  # of a row that is too wide for registers
 
 
-@functools.cache
+@functools.lru_cache(4096)  # by shape, which spares a call even the grid's arithmetic
 def _choose(
-    arch: int, dtype: torch.dtype, weight_dtype: torch.dtype, rank: int, width: int, adds: bool
-) -> tuple[Spec, int]:
-    """The kernel, and how many elements one program takes."""
+    arch: int, dtype: torch.dtype, weight_dtype: torch.dtype, shape: torch.Size, adds: bool
+) -> tuple[Spec, Grid] | None:
+    if 0 in shape:
+        return None
+    rank, width = len(shape), shape[-1]
     rows = view(dtype, *[None] * (rank - 1), width)
     widest = 16384 if width * dtype.itemsize % 16 == 0 else 8192  # narrow loads take more registers
     block = next_power_of_2(width) if width <= widest else _PIECE
@@ -28,21 +30,14 @@ def _choose(
         constants=dict(ROWS=tile_rows, BLOCK=block),
         options=dict(num_warps=min(warps, _MOST_WARPS)),
     )
-    return spec, tile_rows * width
-
-
-def _launch(
-    gpu: Gpu, input: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, eps: float, out: torch.Tensor
-) -> None:
-    shape = input.shape
-    if elements := shape.numel():
-        spec, tile = _choose(gpu.card.arch, input.dtype, weight.dtype, len(shape), shape[-1], residual is not None)
-        gpu.launch(spec, (-(-elements // tile), 1, 1), input, residual, weight, out, eps)
+    return spec, (ceil_div(shape.numel() // width, tile_rows), 1, 1)
 
 
 def rmsnorm(gpu: Gpu, input: torch.Tensor, weight: torch.Tensor, eps: float, out: torch.Tensor) -> None:
-    _launch(gpu, input, None, weight, eps, out)
+    if chosen := _choose(gpu.card.arch, input.dtype, weight.dtype, input.shape, False):
+        gpu.launch(chosen[0], chosen[1], input, None, weight, out, eps)
 
 
 def fused_add_rmsnorm(gpu: Gpu, input: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> None:
-    _launch(gpu, input, residual, weight, eps, input)
+    if chosen := _choose(gpu.card.arch, input.dtype, weight.dtype, input.shape, True):
+        gpu.launch(chosen[0], chosen[1], input, residual, weight, input, eps)
