@@ -21,7 +21,10 @@ needs_compilers = pytest.mark.skipif(sys.platform != "linux", reason="kernels bu
 PLUGINS = {
     name: module
     for project in sorted(Path(__file__).parents[1].glob("packages/*/pyproject.toml"))
-    for name, module in tomllib.loads(project.read_text())["project"]["entry-points"].get(examples.GROUP, {}).items()
+    for name, module in tomllib.loads(project.read_text())["project"]
+    .get("entry-points", {})
+    .get(examples.GROUP, {})
+    .items()
 }
 EXAMPLES = {
     f"{name}: {title}": example

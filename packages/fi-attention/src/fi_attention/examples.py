@@ -1,6 +1,6 @@
 """Example calls of attention, RoPE and cache writes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -46,12 +46,34 @@ def _ragged_prefill(make: Inputs, size: int, dtype: torch.dtype) -> Bound:
     return partial(attention, q, k, v, batch, causal=True, return_lse=True)
 
 
-def _rope(make: Inputs) -> Bound:
+def _decode_wrapper(make: Inputs) -> Bound:
+    cache, kv_indptr, page_ids, last_page_len = _pages(make, _KV_LENS)
+    wrapper = fi_attention.BatchDecodeWithPagedKVCacheWrapper(make.indices([]), "HND")
+    wrapper.plan(kv_indptr, page_ids, last_page_len, _Q_HEADS, _KV_HEADS, 128, _PAGE_SIZE, q_data_type=cache.dtype)
+    return partial(wrapper.run, make.normal(len(_KV_LENS), _Q_HEADS, 128), cache.transpose(2, 3).contiguous())
+
+
+def _paged_prefill_wrapper(make: Inputs) -> Bound:
+    cache, kv_indptr, page_ids, last_page_len = _pages(make, _KV_LENS)
+    tables = _indptr(make, _Q_LENS), kv_indptr, page_ids, last_page_len
+    wrapper = fi_attention.BatchPrefillWithPagedKVCacheWrapper(make.indices([]))
+    wrapper.plan(*tables, _Q_HEADS, _KV_HEADS, 128, _PAGE_SIZE, causal=True, q_data_type=cache.dtype)
+    return partial(wrapper.run, make.normal(sum(_Q_LENS), _Q_HEADS, 128), cache)
+
+
+def _ragged_prefill_wrapper(make: Inputs) -> Bound:
+    q, k, v, *_ = _ragged_prefill(make, 64, torch.bfloat16).args
+    wrapper = fi_attention.BatchPrefillWithRaggedKVCacheWrapper(make.indices([]))
+    wrapper.plan(_indptr(make, _Q_LENS), _indptr(make, _KV_LENS), _Q_HEADS, _KV_HEADS, 64, q_data_type=q.dtype)
+    return partial(wrapper.run, q, k, v, return_lse=True)
+
+
+def _rope(make: Inputs, rotate: Callable[..., object]) -> Bound:
     projected = make.normal(7, _Q_HEADS + 2 * _KV_HEADS, 128)
     query, key = projected[:, :_Q_HEADS], projected[:, _Q_HEADS:-_KV_HEADS]
     angles = make.normal(64, 64, dtype=torch.float32)
     table = torch.cat([angles.cos(), angles.sin()], 1)
-    return partial(fi_attention.apply_rope_with_cos_sin_cache_inplace, make.permutation(7), query, key, 128, table)
+    return partial(rotate, make.permutation(7), query, key, 128, table)
 
 
 def _locate_tokens(make: Inputs) -> Bound:
@@ -72,7 +94,11 @@ EXAMPLES: dict[str, Example] = {
     "paged prefill, size 128": _paged_prefill,
     "ragged prefill, size 64": partial(_ragged_prefill, size=64, dtype=torch.bfloat16),
     "ragged prefill, size 96, fp16": partial(_ragged_prefill, size=96, dtype=torch.float16),
-    "RoPE in place": _rope,
+    "decode wrapper, HND": _decode_wrapper,
+    "paged prefill wrapper": _paged_prefill_wrapper,
+    "ragged prefill wrapper, no mask": _ragged_prefill_wrapper,
+    "RoPE": partial(_rope, rotate=fi_attention.apply_rope_with_cos_sin_cache),
+    "RoPE in place": partial(_rope, rotate=fi_attention.apply_rope_with_cos_sin_cache_inplace),
     "token positions": _locate_tokens,
     "cache append": _append,
 }

@@ -31,3 +31,8 @@ def card_of(device: torch.device | str | int) -> Card:
         raise RuntimeError(f"{found.name} has compute capability {found.major}.{found.minor}; kernels need 8.0 or more")
     shared_bytes = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Card(10 * found.major + found.minor, found.multi_processor_count, shared_bytes)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, when no tensor may be read. Never starts CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]

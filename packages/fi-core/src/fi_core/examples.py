@@ -14,8 +14,9 @@ from fi_core.cards import Card
 from fi_core.device_errors import check_errors
 from fi_core.gpu import dry_run, record_specs
 from fi_core.jit.spec import Spec
-from fi_core.operator import Call, observe
-from fi_core.testing import error_ratio
+from fi_core.observers import Call, observe
+from fi_core.operator import OPERATORS
+from fi_core.testing import error_ratio, widened_copy
 
 GROUP = "fi_core.examples"
 
@@ -72,20 +73,14 @@ def specs_of(example: Example, card: str | Card) -> list[Spec]:
     return specs
 
 
-def _widened_copy(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    dtype = torch.float32 if value.dtype in (torch.bfloat16, torch.float16) else value.dtype
-    return value.to("cpu", dtype, copy=True)
-
-
 def compare(example: Example, device: torch.device | str) -> Comparison:
     """Run an example, and hold each operator's outputs against its reference in fp32 on the CPU."""
     operators: list[str] = []
     ratios: list[float] = []
 
     def compare_call(call: Call, proceed: Callable[[], None]) -> None:
-        expected = call.operator.expected({name: _widened_copy(value) for name, value in call.arguments.items()})
+        widened = {name: widened_copy(value, "cpu") for name, value in call.arguments.items()}
+        expected = OPERATORS[call.operator.name].expected(widened)
         proceed()
         operators.append(call.operator.name)
         ratios.extend(error_ratio(call.arguments[name].cpu(), exact) for name, exact in expected.items())

@@ -13,6 +13,7 @@ from fi_core import device_errors
 from fi_core.cards import CARDS, Card, card_of
 from fi_core.jit import builder, loader
 from fi_core.jit.spec import Spec, View
+from fi_core.observers import unobserved
 
 Grid = tuple[int, int, int]
 # What torch.compile's own code allocates with: the caching allocator, at half the cost of `new_empty`.
@@ -162,13 +163,13 @@ def redirect(finder: Callable[[torch.Tensor], Gpu | None]) -> Iterator[None]:
 def dry_run(card: str | Card) -> Iterator[list[Spec]]:
     """List the kernels that the block's calls would launch on `card`. Nothing runs, and outputs stay unwritten.
 
-    Tensors may be on any device, `meta` included. Pass the list to `build`.
+    Tensors may be on any device, `meta` included. Observers see none of the calls. Pass the list to `build`.
     """
     if isinstance(card, str) and card not in CARDS:
         raise ValueError(f"card is {card!r}, but must be a Card or one of {', '.join(CARDS)}")
     specs: list[Spec] = []
     gpu = _DryRun(CARDS[card] if isinstance(card, str) else card, specs)
-    with redirect(lambda _: gpu):
+    with redirect(lambda _: gpu), unobserved():
         yield specs
 
 

@@ -1,43 +1,20 @@
 """An operator: a name, a PyTorch reference for the CPU and a launcher for the GPU."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
 from fi_core import device_errors
 from fi_core.gpu import gpu_finder
+from fi_core.observers import Call, notify
+from fi_core.observers import active as _observers
 
 OPERATORS: dict[str, "Operator"] = {}
 _LIBRARY = torch.library.Library("fi", "FRAGMENT")  # type: ignore[no-untyped-call]
-
-
-class Call(NamedTuple):
-    operator: "Operator"
-    arguments: dict[str, Any]
-
-
-Observer = Callable[[Call, Callable[[], None]], None]
-_observers: list[Observer] = []
-_inside_observer = ContextVar("inside_observer", default=False)
-
-
-@contextlib.contextmanager
-def observe(observer: Observer) -> Iterator[None]:
-    """Hand each outermost operator call, on any thread, to `observer(call, proceed)`.
-
-    `proceed()` runs the call. An observer that does not call it must write the outputs itself.
-    """
-    _observers.append(observer)
-    try:
-        yield
-    finally:
-        _observers.remove(observer)
 
 
 class Operator:
@@ -54,7 +31,7 @@ class Operator:
         self.name, self.reference, self.launcher, self.writes = name, reference, launcher, tuple(writes)
         without_gpu = functools.partial(launcher, None)
         self.parameters = tuple(inspect.signature(without_gpu).parameters)
-        self._reference_parameters = tuple(inspect.signature(reference).parameters)
+        self.reads = tuple(inspect.signature(reference).parameters)
 
         without_gpu.__globals__ = launcher.__globals__  # type: ignore[attr-defined]  # infer_schema reads it
         _LIBRARY.define(name + torch.library.infer_schema(without_gpu, mutates_args=writes))  # type: ignore[no-untyped-call]
@@ -75,22 +52,12 @@ class Operator:
     def expected(self, arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
         """The reference's value for each tensor that this call writes."""
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            values = self.reference(*(arguments[name] for name in self._reference_parameters))
+            values = self.reference(*(arguments[name] for name in self.reads))
         pairs = zip(self.writes, values if isinstance(values, tuple) else (values,), strict=True)
         return {name: value for name, value in pairs if arguments[name] is not None}
 
     def _run_eagerly(self, *arguments: Any) -> None:
-        proceed = functools.partial(self._run, arguments)
-        if _inside_observer.get():
-            return proceed()
-        call = Call(self, self._by_name(arguments))
-        for observer in _observers:
-            proceed = functools.partial(observer, call, proceed)
-        token = _inside_observer.set(True)
-        try:
-            proceed()
-        finally:
-            _inside_observer.reset(token)
+        notify(Call(self, self._by_name(arguments)), functools.partial(self._run, arguments))
 
     def _run(self, arguments: tuple[Any, ...]) -> None:
         gpu = gpu_finder.get()(arguments[0])

@@ -16,6 +16,14 @@ from fi_core.jit.spec import Spec, View
 _FINEST_STEP = 2.0**-17
 
 
+def widened_copy(value: Any, device: torch.device | str) -> Any:
+    """A reference's argument: a copy of a tensor, in fp32 if it had 16 bits. Other values pass through."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    dtype = torch.float32 if value.dtype in (torch.bfloat16, torch.float16) else value.dtype
+    return value.to(device, dtype, copy=True)
+
+
 def error_ratio(actual: torch.Tensor, exact: torch.Tensor, baseline: torch.Tensor | None = None) -> float:
     """The error of `actual` over what is allowed; up to 1 passes.
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from fi_attention.adapters.base import Result, Wrapper
 from fi_attention.adapters.options import DType, as_count, planned_operands, refuse_unimplemented
 from fi_attention.kv_cache.layout import PagedCache, split_cache
+from fi_core import flashinfer_api, public
 from fi_core.checks import FLOATS, check_tensor
 
 
@@ -34,6 +35,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         super().__init__(float_workspace_buffer, kv_layout, use_cuda_graph, buffers)
         self._q_len_per_req = 1
 
+    @flashinfer_api
     def plan(
         self,
         indptr: Tensor,
@@ -81,6 +83,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         self._plan((None, indptr, indices, last_page_len), operands, q_len_per_req > 1, sm_scale)
         self._q_len_per_req = q_len_per_req
 
+    @public
     def run(
         self,
         q: Tensor,
@@ -151,6 +154,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         if max_total_num_rows is not None:
             self._max_total_num_rows = as_count("max_total_num_rows", max_total_num_rows)
 
+    @flashinfer_api
     def plan(
         self,
         qo_indptr: Tensor,
@@ -221,6 +225,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         )
         self._plan((qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len), operands, causal, sm_scale)
 
+    @public
     def run(
         self,
         q: Tensor,
@@ -281,6 +286,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         )
         super().__init__(float_workspace_buffer, kv_layout, use_cuda_graph, (qo_indptr_buf, kv_indptr_buf, None, None))
 
+    @flashinfer_api
     def plan(
         self,
         qo_indptr: Tensor,
@@ -350,6 +356,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         )
         self._plan((qo_indptr, kv_indptr, None, None), operands, causal, sm_scale)
 
+    @public
     def run(
         self,
         q: Tensor,

@@ -6,7 +6,7 @@ import torch
 
 from fi_attention.gqa import launch, reference
 from fi_attention.gqa.batch import Batch
-from fi_core import Operator
+from fi_core import Operator, public
 from fi_core.checks import FLOATS, check_or_allocate, check_shape, check_tensor
 
 MAX_HEAD_SIZE = 512
@@ -42,6 +42,7 @@ def attention(
     lse: torch.Tensor | None = None,
     return_lse: Literal[True],
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
+@public
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,

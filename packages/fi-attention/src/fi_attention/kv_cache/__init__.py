@@ -4,7 +4,7 @@ import torch
 
 from fi_attention.kv_cache import launch, reference
 from fi_attention.kv_cache.layout import PagedCache, split_cache
-from fi_core import Operator
+from fi_core import Operator, flashinfer_api, public
 from fi_core.checks import FLOATS, INDICES, check_shape, check_tensor
 
 _CACHE_DTYPES = (*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8)
@@ -19,6 +19,7 @@ _locate_tokens = Operator(
 )
 
 
+@public
 def append_paged_kv_cache(
     append_key: torch.Tensor,
     append_value: torch.Tensor,
@@ -51,6 +52,7 @@ def append_paged_kv_cache(
     _append(append_key, append_value, batch_indices, positions, kv_indices, kv_indptr, k_cache, v_cache)
 
 
+@flashinfer_api
 def get_seq_lens(kv_indptr: torch.Tensor, kv_last_page_len: torch.Tensor, page_size: int) -> torch.Tensor:
     """Return how many tokens each request has in the cache. One with no pages has none."""
     _check_indptr("kv_indptr", kv_indptr, "kv_last_page_len", kv_last_page_len)
@@ -60,6 +62,7 @@ def get_seq_lens(kv_indptr: torch.Tensor, kv_last_page_len: torch.Tensor, page_s
     return torch.where(pages > 0, (pages - 1) * page_size + kv_last_page_len, 0)
 
 
+@public
 def get_batch_indices_positions(
     append_indptr: torch.Tensor,
     seq_lens: torch.Tensor,

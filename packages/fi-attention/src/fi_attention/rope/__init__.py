@@ -3,12 +3,13 @@
 import torch
 
 from fi_attention.rope import launch, reference
-from fi_core import Operator
+from fi_core import Operator, public
 from fi_core.checks import FLOATS, INDICES, check_tensor
 
 _rope = Operator("rope", reference=reference.rope, launcher=launch.rope, writes=["query_out", "key_out"])
 
 
+@public
 def apply_rope_with_cos_sin_cache(
     positions: torch.Tensor,
     query: torch.Tensor,
@@ -28,6 +29,7 @@ def apply_rope_with_cos_sin_cache(
     return query_out, key_out
 
 
+@public
 def apply_rope_with_cos_sin_cache_inplace(
     positions: torch.Tensor,
     query: torch.Tensor,

@@ -12,6 +12,13 @@ import fi_core
 from fi_core import CARDS, Card, Spec, examples, settings
 from fi_core.cli.output import NO_EXAMPLES, describe, print_entries
 
+card_option = click.option(
+    "--card", "cards", multiple=True, type=click.Choice(list(CARDS)), help="By default this machine's GPU."
+)
+bundle_option = click.option(
+    "--bundle", type=click.Path(file_okay=False, path_type=Path), help="Build here, not in the cache."
+)
+
 
 def _parse(text: str) -> Spec:
     try:
@@ -20,7 +27,7 @@ def _parse(text: str) -> Spec:
         raise click.UsageError(str(error)) from error
 
 
-def _cards(names: Sequence[str]) -> list[Card]:
+def chosen_cards(names: Sequence[str]) -> list[Card]:
     if not names and not torch.cuda.is_available():
         raise click.UsageError(f"this machine has no GPU, so name one with --card: {', '.join(CARDS)}")
     return [CARDS[name] for name in names] or [fi_core.card_of("cuda")]
@@ -59,8 +66,8 @@ def _example_specs(cards: Sequence[Card]) -> list[Spec]:
 
 @click.command()
 @click.argument("functions", nargs=-1, metavar="[MODULE:FUNCTION]...")
-@click.option("--card", "cards", multiple=True, type=click.Choice(list(CARDS)), help="By default this machine's GPU.")
-@click.option("--bundle", type=click.Path(file_okay=False, path_type=Path), help="Build here, not in the cache.")
+@card_option
+@bundle_option
 @click.option("--spec", "texts", multiple=True, metavar="JSON", help="One kernel, as an error message gave it.")
 @click.option("--specs", "files", multiple=True, type=click.File(), help="A file from FI_CORE_RECORD_SPECS.")
 def build(
@@ -73,14 +80,17 @@ def build(
     """
     specs = [_parse(text) for text in (*texts, *(line for file in files for line in file if line.strip()))]
     if functions:
-        specs += _function_specs(functions, _cards(cards))
+        specs += _function_specs(functions, chosen_cards(cards))
     elif not texts and not files:
-        specs += _example_specs(_cards(cards))
+        specs += _example_specs(chosen_cards(cards))
     elif cards:
         raise click.UsageError("--card does not apply to --spec or --specs: each spec names its own architecture")
     if not specs:
         raise click.ClickException("nothing to build: no spec was given and no function launched a kernel")
+    build_specs(specs, bundle)
 
+
+def build_specs(specs: Sequence[Spec], bundle: Path | None) -> None:
     # Named outright, the cache is never swapped for a temporary folder, and FLASHINFER_DISABLE_JIT does not apply.
     folder = bundle or settings.cache_folder()
     try:

@@ -15,6 +15,11 @@ def _parse_device(context: click.Context, parameter: click.Parameter, name: str 
         raise click.BadParameter(str(error)) from error
 
 
+device_option = click.option(
+    "--device", callback=_parse_device, help="Such as cuda:1 or cpu. By default the GPU, if there is one."
+)
+
+
 def _build_ahead(calls: Iterable[examples.Example], device: torch.device) -> None:
     """Compile in parallel. Whatever fails here fails again, and is reported, in its own example."""
     specs = []
@@ -26,7 +31,7 @@ def _build_ahead(calls: Iterable[examples.Example], device: torch.device) -> Non
 
 
 @click.command()
-@click.option("--device", callback=_parse_device, help="Such as cuda:1 or cpu. By default the GPU, if there is one.")
+@device_option
 def check(device: torch.device) -> None:
     """Run each installed operator against its reference in fp32."""
     calls, broken = examples.installed()

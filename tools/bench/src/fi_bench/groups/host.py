@@ -1,14 +1,17 @@
 """The CPU time of one eager call."""
 
+import tempfile
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+import fi_trace
 from fi_bench.attention import Attention
 from fi_bench.groups.decode import one_query_each
 from fi_bench.groups.norm import matches, rms_norm
 from fi_bench.row import Call, Check, Row, ours_and_flashinfer, random_inputs, using
+from fi_core import flashinfer_api, observers
 
 
 def rmsnorm(hidden: int) -> Row:
@@ -74,6 +77,35 @@ def decode_plan(problem: Attention, *, tables_on_host: bool) -> Row:
     )
 
 
+def with_definitions_on(row: Row) -> Row:
+    """The same call, already seen by a dump. Its cost is the difference between the two rows."""
+
+    def setup(device: torch.device) -> Call:
+        plain, folder = row.ours(device), tempfile.TemporaryDirectory()
+        with fi_trace.dump(folder.name):
+            dump = observers.active[-1]
+
+        def call(*inputs: torch.Tensor, _kept_alive: object = folder) -> Any:
+            observers.active.append(dump)  # for this call only, since other rows share the process
+            try:
+                return plain(*inputs)
+            finally:
+                observers.active.pop()
+
+        return call
+
+    return replace(row, name=f"{row.name} with definitions on", ours=setup, peers={})
+
+
+def with_tracing_off(row: Row) -> Row:
+    """The same call from a user's function that has a template. The library's own functions have no wrapper."""
+
+    def setup(device: torch.device) -> Call:
+        return flashinfer_api(row.ours(device), trace=lambda **_: None)
+
+    return replace(row, name=f"{row.name} under a template with tracing off", ours=setup, peers={})
+
+
 def rows() -> list[Row]:
     problem = one_query_each([256] * 64)
     return [
@@ -82,4 +114,7 @@ def rows() -> list[Row]:
         decode_plan(problem, tables_on_host=True),
         decode_plan(problem, tables_on_host=False),
         decode_by_attention(problem),
+        with_definitions_on(rmsnorm(4096)),
+        with_definitions_on(decode_run(problem)),
+        with_tracing_off(rmsnorm(4096)),
     ]

@@ -2,6 +2,7 @@
 
 import torch
 
+from fi_core.api import public
 from fi_core.checks import FLOATS, check_or_allocate, check_shape, check_tensor
 from fi_core.operator import Operator
 from fi_core.ops.norm import launch, reference
@@ -15,6 +16,7 @@ _fused_add_rmsnorm = Operator(
 )
 
 
+@public
 def rmsnorm(
     input: torch.Tensor,
     weight: torch.Tensor,
@@ -30,6 +32,7 @@ def rmsnorm(
     return out
 
 
+@public
 def fused_add_rmsnorm(
     input: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 import torch
 
+from fi_core.api import public
 from fi_core.checks import FLOATS, INDICES, check_tensor
 from fi_core.operator import Operator
 from fi_core.ops.sampling import launch, reference
@@ -12,6 +13,7 @@ _sample = Operator("sample", reference=reference.sample, launcher=launch.sample,
 _Number = TypeVar("_Number", int, float)
 
 
+@public
 def top_k_top_p_sampling_from_logits(
     logits: torch.Tensor,
     top_k: int | torch.Tensor,

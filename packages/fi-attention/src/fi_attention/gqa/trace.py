@@ -1,0 +1,79 @@
+"""The templates of attention. Only fi-trace loads this."""
+
+from typing import Any
+
+import torch
+
+from fi_attention.kv_cache.trace import CACHE_AXES, KV_INDPTR, cache_tensor, layout_suffixes, size_axes
+from fi_trace import Const, OnesBetween, Scalar, Tensor, TraceTemplate, Var
+
+_AXES: dict[str, Var | Const] = {
+    "batch_size": Var("Requests."),
+    "total_q": Var("Queries of all requests, with padding."),
+    "total_kv": Var("Keys of all requests."),
+    "max_num_pages": Var("The most pages that a request can have."),
+    "num_qo_heads": Const("Query heads.", "h"),
+    **CACHE_AXES,
+}
+# In the canonical order. A call has those whose argument it gives.
+_TABLES = {
+    "qo_indptr": Tensor(["len_indptr"], param="q_indptr", description="Where each request's queries begin."),
+    "kv_indptr": KV_INDPTR,
+    "kv_indices": Tensor(["num_kv_indices"], param="page_ids", description="Page ids."),
+    "kv_last_page_len": Tensor(["batch_size"], param="last_page_len", description="Keys in each request's last page."),
+    "block_table": Tensor(["batch_size", "max_num_pages"], param="page_ids", description="Each request's page ids."),
+    "seq_lens": Tensor(["batch_size"], param="kv_lens", description="Each request's keys."),
+}
+_TOTALS = {"total_q": "qo_indptr", "total_kv": "kv_indptr", "num_kv_indices": "kv_indptr"}
+
+
+def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, **given: Any) -> TraceTemplate:
+    tables = {key: x for key, x in _TABLES.items() if given[x.param or key] is not None}
+    is_paged, is_table, is_equal = k.ndim == 4, "seq_lens" in tables, "qo_indptr" not in tables
+    tables.pop("kv_indices" if is_table else "block_table", None)
+    requests = len(given["kv_lens"]) if is_table else len(given["kv_indptr"]) - 1 if "kv_indptr" in tables else None
+    is_decode = is_equal and len(q) == requests
+    # A request's only query is its last, and so sees every key under either mask.
+    fixed: dict[str, object] = {"causal": bool(causal) and not is_decode}
+    if "kv_last_page_len" in tables and k.shape[1] == 1:
+        del tables["kv_last_page_len"]
+        fixed["last_page_len"] = OnesBetween("kv_indptr")
+
+    rows, (qk, vo) = ["batch_size" if is_decode else "total_q", "num_qo_heads"], size_axes(k, v)
+    is_mla = not is_paged and qk != vo and q.shape[1] == k.shape[1]
+    op_type = "gqa_paged" if is_paged else "mla_ragged" if is_mla else "gqa_ragged"
+    stage = "decode" if is_decode else "prefill_causal" if causal else "prefill_noncausal"
+    forms = {
+        "table": is_table,
+        "single": requests is None,
+        "uniform": is_equal and requests is not None and not is_decode,
+    }
+    return TraceTemplate(
+        op_type,
+        _AXES | ({"num_kv_heads": Const("As many as the query heads.", "")} if is_mla else {}),
+        {
+            "q": Tensor([*rows, qk], description="The queries."),
+            "k_cache" if is_paged else "k": cache_tensor(k, qk, param="k", description="The keys."),
+            "v_cache" if is_paged else "v": cache_tensor(v, vo, param="v", description="The values."),
+            **tables,
+            "sm_scale": Scalar(param="scale", description="Scales the scores; by default the head size to the -0.5."),
+        },
+        {
+            "output": Tensor([*rows, vo], param="out", dtype_from="q", description="0 for a row that sees no key."),
+            "lse": Tensor(rows, dtype="float32", description="The log-sum-exp of the scores, in base 2."),
+        },
+        name_prefix=f"{op_type}_{stage}",
+        name_suffixes=[*(form for form, holds in forms.items() if holds), *layout_suffixes(k, v)],
+        defaults={"out_scale": 1.0},
+        fixed=fixed,
+        constraints=[
+            "num_qo_heads % num_kv_heads == 0",
+            "len_indptr == batch_size + 1",
+            *(f"{total} >= {indptr}[-1].item()" for total, indptr in _TOTALS.items() if indptr in tables),
+        ],
+        tags=[f"stage:{'decode' if is_decode else 'prefill'}"],
+        description="Grouped-query attention. A causal mask puts a request's last query at its last key.",
+    )
+
+
+TEMPLATES = {"attention": _attention}

@@ -1,0 +1,3 @@
+from fi_trace.cli import main
+
+main(prog_name="fi-trace")
