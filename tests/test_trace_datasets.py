@@ -216,11 +216,21 @@ def test_a_capture_stores_nothing_until_its_replay(tmp_path, monkeypatch):
     assert stored_positions(tmp_path) == [[3, 4]] and calls(tmp_path) == {ROPE: 3} and Graph.replay is replay
 
 
-def test_record_passes_on_the_exit_status_and_names_a_missing_program(tmp_path):
+def test_record_passes_on_the_exit_status_and_names_what_stops_it(tmp_path):
     process = start_python("-m", "fi_trace", "record", "-o", tmp_path, sys.executable, "-c", "exit(7)")
     process.communicate()
     assert process.returncode == 7
-    assert "cannot run no-such-program" in command("record", "--", "no-such-program", status=1)
+    assert "cannot run no-such-program" in command("record", "-o", tmp_path, "--", "no-such-program", status=1)
+    (tmp_path / "fi_trace/manifest.json").write_text('{"version": 2}')
+    assert "manifest.json: version is 2" in command("record", "-o", tmp_path, "--", "no-such-program", status=1)
+
+
+def test_a_stored_definition_with_other_inputs_gets_no_workload(dataset):
+    edit(dataset / DEFINITION, lambda x: x["inputs"].pop("kv_last_page_len"))
+    (dataset / WORKLOADS).unlink()
+    with pytest.warns(RuntimeWarning, match="has other inputs"), fi_trace.record(dataset):
+        paged(Inputs("cpu"))()
+    assert not (dataset / WORKLOADS).exists()
 
 
 @needs_compilers

@@ -21,6 +21,7 @@ from fi_trace.dataset import MANIFEST, Dataset, Workload, read_manifest
 from fi_trace.inputs import specs_of
 from fi_trace.replay import replay as replay_workload
 from fi_trace.schema import EXTENSION, Json
+from fi_trace.store import Store
 
 DEFAULT_FOLDER = "fi_trace_dataset"
 _ABOVE_ZERO = click.FloatRange(0, min_open=True)
@@ -51,6 +52,10 @@ def main() -> None:
 @click.option("--tensors", is_flag=True, help="Also save activations, weights and outputs, which hold users' data.")
 def record(command: Sequence[str], output: str, budget_mb: float, per_shape: int, tensors: bool) -> None:
     """Run COMMAND, and record the calls of all its Python processes."""
+    try:
+        Store(output, budget_mb * 2**20)  # fails here, and not in the middle of the command's imports
+    except (OSError, ValueError) as error:
+        raise click.ClickException(f"cannot record into {output}: {error}") from error
     variables = {
         "FI_CORE_RECORD_WORKLOADS": os.path.abspath(output),
         "FI_CORE_RECORD_BUDGET_MB": f"{budget_mb:f}",

@@ -14,8 +14,8 @@ import safetensors.torch
 import torch
 
 from fi_trace.dataset import MANIFEST, read_manifest
-from fi_trace.files import Folder, append_line, write_json, write_whole
-from fi_trace.schema import EXTENSION, Json
+from fi_trace.files import Folder, append_line, parse, write_json, write_whole
+from fi_trace.schema import EXTENSION, FormatError, Json
 
 
 def lock(folder: Folder) -> filelock.BaseFileLock:
@@ -53,6 +53,8 @@ class Store(Folder):
         file = self.file("definitions", definition["op_type"], f"{definition['name']}.json")
         if not file.exists():
             write_json(file, definition)
+        elif list(parse(file.read_bytes())["inputs"]) != list(definition["inputs"]):
+            raise ValueError(f"{file} has other inputs than this call's definition; record into another folder")
 
     def add_workload(
         self, definition: Json, axes: Json, values: Mapping[str, Any], unused: list[str]
@@ -109,6 +111,9 @@ class Store(Folder):
     @contextlib.contextmanager
     def _manifest(self) -> Iterator[Json]:
         with lock(self):
-            manifest = self._last_seen = read_manifest(self)
+            try:
+                manifest = self._last_seen = read_manifest(self)
+            except FormatError as error:
+                raise ValueError(f"{self.file(*MANIFEST)}: {error}") from error
             yield manifest
             write_json(self.file(*MANIFEST), manifest)
