@@ -248,6 +248,38 @@ def test_a_dump_writes_once_and_skips_dry_runs(tmp_path):
     assert names_in(tmp_path) == []
 
 
+def test_a_dump_tells_apart_calls_whose_first_tensors_look_alike(tmp_path):
+    q, cache = torch.randn(2, 4, 16), torch.randn(3, 2, 2, 16)
+    indptr, ids, last = torch.tensor([0, 1, 2]), torch.tensor([0, 1]), torch.tensor([2, 2])
+    batch = fi_attention.Batch.paged(indptr, ids, last)
+    calls = [
+        (q, cache, cache, batch),
+        (q.half(), cache.half(), cache.half(), batch),
+        (q, cache.transpose(1, 2), cache.transpose(1, 2), batch),
+        (q, cache, cache, fi_attention.Batch.paged(indptr, ids.int(), last)),
+        (q, cache, cache, fi_attention.Batch.paged(indptr, ids, last, q_indptr=indptr)),
+        (q, cache, cache, fi_attention.Batch.from_table(ids[:, None], last)),
+    ]
+    with fi_trace.dump(tmp_path):
+        for _ in range(2):
+            for arguments in calls:
+                fi_attention.attention(*arguments)
+                fi_attention.attention(*arguments, out_scale=2.0)
+    assert len(names_in(tmp_path)) == 2 * len(calls)
+
+
+def test_a_new_seed_is_not_a_new_call_to_a_dump_but_is_to_other_observers(tmp_path, monkeypatch):
+    logits, seeds = torch.randn(2, 50), []
+    with fi_trace.dump(tmp_path):
+        ops.top_k_top_p_sampling_from_logits(logits, 5, 0.9, seed=1)
+        with monkeypatch.context() as patch:
+            patch.setattr("fi_trace.watcher.Watcher.lookup", lambda *_: pytest.fail("looked the call up again"))
+            ops.top_k_top_p_sampling_from_logits(logits, 5, 0.9, seed=2)
+        with fi_core.observe(lambda call, proceed: seeds.append(call.arguments["seed"])):
+            ops.top_k_top_p_sampling_from_logits(logits, 5, 0.9, seed=3)
+    assert seeds == [3]
+
+
 def test_a_dump_comes_before_a_kernel_that_fails(tmp_path):
     call = paged(Inputs("cpu"))
     call.args[3].page_ids[0] = 99

@@ -32,12 +32,27 @@ def notify(call: Call, proceed: Proceed) -> None:
         _watching.reset(token)
 
 
+def notify_unless_ignored(
+    operator: "Operator", values: tuple[Any, ...], run: Callable[[tuple[Any, ...]], None]
+) -> None:
+    for observer in _watching.get():
+        ignores = getattr(observer, "ignores", None)
+        if not (ignores and ignores(operator, values)):
+            return notify(Call(operator, dict(zip(operator.parameters, values, strict=True))), partial(run, values))
+    token = _watching.set(())
+    try:
+        run(values)
+    finally:
+        _watching.reset(token)
+
+
 @contextlib.contextmanager
 def observe(observer: Observer, *, innermost: bool = False) -> Iterator[None]:
     """Hand each outermost operator call, on any thread, to `observer(call, proceed)`.
 
     `proceed()` runs the call. An observer that does not call it must write the outputs itself, and should be
-    `innermost`, so that the others still see the call.
+    `innermost`, so that the others still see the call. One with a method `ignores(operator, values)` need not be
+    called where that is true, which spares the making of a `Call`.
     """
     active.insert(0 if innermost else len(active), observer)
     try:

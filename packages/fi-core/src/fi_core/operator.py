@@ -10,8 +10,8 @@ from torch.compiler import is_compiling
 
 from fi_core import device_errors
 from fi_core.gpu import gpu_finder
-from fi_core.observers import Call, notify
 from fi_core.observers import active as _observers
+from fi_core.observers import notify_unless_ignored
 
 OPERATORS: dict[str, "Operator"] = {}
 _LIBRARY = torch.library.Library("fi", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -45,7 +45,7 @@ class Operator:
         if is_compiling():
             self._traceable(*arguments)
         elif _observers:
-            self._run_eagerly(*arguments)
+            notify_unless_ignored(self, arguments, self._run)
         else:
             self._run(arguments)
 
@@ -57,7 +57,7 @@ class Operator:
         return {name: value for name, value in pairs if arguments[name] is not None}
 
     def _run_eagerly(self, *arguments: Any) -> None:
-        notify(Call(self, self._by_name(arguments)), functools.partial(self._run, arguments))
+        notify_unless_ignored(self, arguments, self._run)
 
     def _run(self, arguments: tuple[Any, ...]) -> None:
         gpu = gpu_finder.get()(arguments[0])

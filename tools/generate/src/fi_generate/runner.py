@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fi_attention import Batch, append_paged_kv_cache, attention
-from fi_core import Card, Spec, dry_run
+from fi_core import Card, Spec, dry_run, unobserved
 from fi_core.ops import top_k_top_p_sampling_from_logits
 
 from .config import ModelConfig
@@ -68,7 +68,8 @@ class Runner:
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(sizes):  # the largest first, so that the others fit in its memory
             step = self.buffer.view(size, size)
-            self.forward(step)  # cuBLAS must set itself up outside a capture
+            with unobserved():
+                self.forward(step)  # cuBLAS must set itself up outside a capture
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool):
                 self.graphs[size] = graph, self.forward(step)
