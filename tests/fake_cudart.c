@@ -1,4 +1,5 @@
 // Stands in for the CUDA runtime under a launcher of the tests' tiny kernel, and keeps what it was asked to do.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 long long current_device, next_status, loads, launches, device, stream, grid_x, grid_y, grid_z, threads, starts_early;
@@ -22,13 +23,19 @@ cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, co
   return __builtin_strcmp(name, "scale") ? cudaErrorSymbolNotFound : 0;
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** parameters) {
+static CUresult launch(const CUlaunchConfig* config, CUfunction kernel, void** parameters, void** extra) {
   if (next_status) return next_status;
   launches++;
-  device = current_device, stream = (long long)config->stream;
-  grid_x = config->gridDim.x, grid_y = config->gridDim.y, grid_z = config->gridDim.z;
-  threads = config->blockDim.x, starts_early = config->numAttrs;
+  device = current_device, stream = (long long)config->hStream;
+  grid_x = config->gridDimX, grid_y = config->gridDimY, grid_z = config->gridDimZ;
+  threads = config->blockDimX, starts_early = config->numAttrs;
   input = *(long long*)parameters[0], input_rows = *(int*)parameters[1], input_stride = *(long long*)parameters[2];
   out = *(long long*)parameters[3], factor = *(float*)parameters[6], step = *(int*)parameters[7];
   return 0;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version, unsigned long long flags,
+                                             enum cudaDriverEntryPointQueryResult* found) {
+  *function = launch;
+  return __builtin_strcmp(name, "cuLaunchKernelEx") ? cudaErrorSymbolNotFound : 0;
 }

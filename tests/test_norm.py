@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -97,3 +99,12 @@ def test_more_than_2_to_the_31_elements():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(2, 8), torch.ones(8))
+
+
+@pytest.mark.gpu
+def test_a_thread_whose_first_cuda_call_is_ours():
+    x, weight = torch.randn(3, 4096, dtype=torch.bfloat16, device="cuda").split([2, 1])
+    expected, out = rmsnorm(x, weight[0]), torch.zeros_like(x)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(rmsnorm, x, weight[0], out=out).result()
+    assert torch.equal(out, expected)
