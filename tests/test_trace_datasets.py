@@ -225,10 +225,18 @@ def test_record_passes_on_the_exit_status_and_names_what_stops_it(tmp_path):
     assert "manifest.json: version is 2" in command("record", "-o", tmp_path, "--", "no-such-program", status=1)
 
 
-def test_a_stored_definition_with_other_inputs_gets_no_workload(dataset):
-    edit(dataset / DEFINITION, lambda x: x["inputs"].pop("kv_last_page_len"))
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda x: x["inputs"]["kv_indptr"].update(dtype="int64"), " has other inputs"),
+        (lambda x: x["axes"]["page_size"].update(value=8), " has other inputs"),
+        (lambda x: x.pop("inputs"), ": inputs is missing"),
+    ],
+)
+def test_a_stored_definition_that_differs_gets_no_workload(dataset, change, complaint):
+    edit(dataset / DEFINITION, change)
     (dataset / WORKLOADS).unlink()
-    with pytest.warns(RuntimeWarning, match="has other inputs"), fi_trace.record(dataset):
+    with pytest.warns(RuntimeWarning, match=DEFINITION + complaint), fi_trace.record(dataset):
         paged(Inputs("cpu"))()
     assert not (dataset / WORKLOADS).exists()
 
@@ -291,6 +299,10 @@ def in_definition(change):
     return lambda root: edit(root / DEFINITION, change)
 
 
+def in_arguments(change):
+    return in_definition(lambda x: change(x["fi_trace"]["arguments"]))
+
+
 def in_workload(change):
     return lambda root: edit(root / WORKLOADS, lambda line: change(line["workload"]))
 
@@ -307,7 +319,8 @@ FAULTS = {
     f"{DEFINITION}: op_type is '../..'": in_definition(lambda x: x.update(op_type="../..")),
     f"{DEFINITION}: fi_trace.operator is 'warp'": in_definition(lambda x: x["fi_trace"].update(operator="warp")),
     f"{DEFINITION}: fi_trace.version is 2": in_definition(lambda x: x["fi_trace"].update(version=2)),
-    f"{DEFINITION}: fi_trace.arguments is": in_definition(lambda x: x["fi_trace"]["arguments"].pop("causal")),
+    f"{DEFINITION}: fi_trace.arguments has no argument for q": in_arguments(lambda x: x.pop("q")),
+    f"{DEFINITION}: fi_trace.arguments.warp is": in_arguments(lambda x: x.update(warp={"value": 1})),
     f"{WORKLOADS}:1: JSON is malformed": lambda root: cut(root / WORKLOADS),
     f"{WORKLOADS}:1: workload.axes.batch_size is '3'": in_workload(lambda x: x["axes"].update(batch_size="3")),
     f"{WORKLOADS}:1: workload.inputs is": in_workload(lambda x: x["inputs"].pop("q")),

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fi_core import OPERATORS, Operator
+from fi_core import OPERATORS, Call, Operator
 from fi_trace import dtypes, plugins
+from fi_trace.description import template_of
 from fi_trace.schema import EXTENSION, Json, Node, shape_of
 
 
@@ -24,8 +25,8 @@ def operator_of(definition: Json) -> Operator:
     binding = Node(definition)[EXTENSION]
     name = binding["operator"]
     operator = OPERATORS[name.require(name.value in OPERATORS, "no installed package has that operator")]
-    arguments, parameters = binding["arguments"], operator.parameters
-    arguments.require(arguments.value.keys() == set(parameters), f"{operator.name} now takes {', '.join(parameters)}")
+    for key, argument in binding["arguments"].members().items():
+        argument.require(key in operator.parameters, f"the installed {operator.name} has no such argument; upgrade it")
     return operator
 
 
@@ -36,9 +37,8 @@ def bind(definition: Json, inputs: dict[str, Any], unused_outputs: Collection[st
     axes = {
         name: size for key, x in tensors.items() for name, size in zip(declared[key]["shape"], x.shape, strict=True)
     }
-    arguments, outputs = [], {}
-    for name in operator.parameters:
-        source = definition[EXTENSION]["arguments"][name]
+    arguments, outputs, sources = dict.fromkeys(operator.parameters), {}, definition[EXTENSION]["arguments"]
+    for name, source in sources.items():
         if "input" in source:
             value = inputs[source["input"]].clone() if name in operator.writes else inputs[source["input"]]
         elif "ones_between" in source:
@@ -48,14 +48,18 @@ def bind(definition: Json, inputs: dict[str, Any], unused_outputs: Collection[st
             shape, dtype = shape_of(definition, declaration, axes), dtypes.named(declaration["dtype"])
             value = next(iter(tensors.values())).new_empty(shape, dtype=dtype)
         else:
-            arguments.append(source.get("value"))
+            arguments[name] = source.get("value")
             continue
         if "output" in source:
             outputs[source["output"]] = value
         if "view" in source:
             value = value.view(dtypes.named(source["view"]))
-        arguments.append(value.transpose(*source["transpose"]) if "transpose" in source else value)
-    return BoundCall(operator, arguments, {key: outputs[key] for key in definition["outputs"] if key in outputs})
+        arguments[name] = value.transpose(*source["transpose"]) if "transpose" in source else value
+    if (gained := arguments.keys() - sources.keys()) and (template := template_of(Call(operator, arguments))):
+        # The definition is older than these arguments. The values that add no suffix to its name keep its meaning.
+        arguments |= {name: template.fixed.get(name, template.defaults.get(name)) for name in gained}
+    in_order = {key: outputs[key] for key in definition["outputs"] if key in outputs}
+    return BoundCall(operator, list(arguments.values()), in_order)
 
 
 def installed_kernel(definition: Json) -> Callable[..., Any]:

@@ -47,7 +47,7 @@ def _pick(spec: Tensor | Scalar, value: Any) -> Any:
     return value.transpose(*spec.transpose) if spec.transpose else value
 
 
-def describe(call: Call) -> "Description | None":
+def template_of(call: Call) -> TraceTemplate | None:
     """None for an index helper, or where a dispatch callable declines."""
     operator = call.operator
     if not isinstance(operator, Operator):
@@ -56,8 +56,11 @@ def describe(call: Call) -> "Description | None":
         template = plugins.templates()[operator.name]
     else:
         raise ValueError(f"no installed package has a template for {operator.name} in the entry points {plugins.GROUP}")
-    if callable(template):
-        template = template(**call.arguments)
+    return cast(TraceTemplate | None, template(**call.arguments) if callable(template) else template)
+
+
+def describe(call: Call) -> "Description | None":
+    template = template_of(call)
     return None if template is None else Description(template, call)
 
 

@@ -1,8 +1,10 @@
 """Paths that stay inside their folder, and files that appear whole."""
 
+import contextlib
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from fi_trace.schema import FormatError, Json, check_name
@@ -47,6 +49,14 @@ def append_line(path: Path, value: Json) -> None:
         if file.write(line) < len(line):
             file.truncate(size)
             raise OSError(f"no room for another line in {path}")
+
+
+@contextlib.contextmanager
+def errors_naming(file: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise ValueError(f"{file}: {error}") from error
 
 
 def parse(content: bytes) -> Json:

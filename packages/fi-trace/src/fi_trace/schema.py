@@ -78,7 +78,8 @@ class Node:
             raise FormatError(self.path, f"is not valid Python: {error}") from error
 
     def version(self) -> None:
-        self["version"].require(self["version"].value == VERSION, f"this fi-trace reads version {VERSION}; upgrade it")
+        version = self["version"]
+        version.require(0 < version.of(int) <= VERSION, f"this fi-trace reads 1 to {VERSION}; upgrade it")
 
 
 def check_name(field: str, name: str) -> str:
@@ -124,6 +125,7 @@ def check_definition(definition: Json) -> None:
 def _check_binding(binding: Node, inputs: Collection[str], outputs: Collection[str]) -> None:
     binding.version()
     binding["operator"].of(str)
+    unbound = {*inputs, *outputs}
     for argument in binding["arguments"].members().values():
         parts = argument.members()
         argument.require(parts.keys() & {"input", "output", "value", "ones_between"}, "must say where it comes from")
@@ -135,7 +137,9 @@ def _check_binding(binding: Node, inputs: Collection[str], outputs: Collection[s
             elif role == "view":
                 part.of(str)
             else:
-                part.among(outputs if role == "output" else inputs)
+                unbound.discard(part.among(outputs if role == "output" else inputs))
+    if unbound:
+        raise FormatError(binding["arguments"].path, f"has no argument for {', '.join(sorted(unbound))}")
 
 
 def check_workload(line: Json, definition: Json) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fi_trace import schema
-from fi_trace.files import Folder, parse, write_whole
+from fi_trace.files import Folder, errors_naming, parse, write_whole
 from fi_trace.schema import EXTENSION, Json, Node
 
 INSTALLED_AUTHOR = "fi-trace"
@@ -29,10 +29,8 @@ class Solution:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        try:
+        with errors_naming(path):
             return cls(parse(Path(path).read_bytes()))
-        except schema.FormatError as error:
-            raise ValueError(f"{path}: {error}") from error
 
     def __call__(self, *arguments: Any) -> Any:
         return self._function(*arguments)

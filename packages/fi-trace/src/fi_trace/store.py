@@ -14,8 +14,8 @@ import safetensors.torch
 import torch
 
 from fi_trace.dataset import MANIFEST, read_manifest
-from fi_trace.files import Folder, append_line, parse, write_json, write_whole
-from fi_trace.schema import EXTENSION, FormatError, Json
+from fi_trace.files import Folder, append_line, errors_naming, parse, write_json, write_whole
+from fi_trace.schema import EXTENSION, Json, check_definition
 
 
 def lock(folder: Folder) -> filelock.BaseFileLock:
@@ -29,6 +29,13 @@ def _serialised(values: Mapping[str, Any]) -> bytes:
         if isinstance(x, torch.Tensor)
     }
     return safetensors.torch.save(tensors) if tensors else b""
+
+
+def _signature(definition: Json) -> list[object]:
+    """What workloads depend on. The reference and the operator's arguments may differ from one release to the next."""
+    tensors = definition["inputs"] | definition["outputs"]
+    sizes = {name: axis.get("value") for name, axis in definition["axes"].items()}
+    return [sizes, *((key, x["shape"], x["dtype"]) for key, x in tensors.items())]
 
 
 class Store(Folder):
@@ -52,9 +59,11 @@ class Store(Folder):
     def add_definition(self, definition: Json) -> None:
         file = self.file("definitions", definition["op_type"], f"{definition['name']}.json")
         if not file.exists():
-            write_json(file, definition)
-        elif list(parse(file.read_bytes())["inputs"]) != list(definition["inputs"]):
-            raise ValueError(f"{file} has other inputs than this call's definition; record into another folder")
+            return write_json(file, definition)
+        with errors_naming(file):
+            check_definition(stored := parse(file.read_bytes()))
+        if _signature(stored) != _signature(definition):
+            raise ValueError(f"{file} has other inputs or outputs than this call; record into another folder")
 
     def add_workload(
         self, definition: Json, axes: Json, values: Mapping[str, Any], unused: list[str]
@@ -111,9 +120,7 @@ class Store(Folder):
     @contextlib.contextmanager
     def _manifest(self) -> Iterator[Json]:
         with lock(self):
-            try:
+            with errors_naming(self.file(*MANIFEST)):
                 manifest = self._last_seen = read_manifest(self)
-            except FormatError as error:
-                raise ValueError(f"{self.file(*MANIFEST)}: {error}") from error
             yield manifest
             write_json(self.file(*MANIFEST), manifest)

@@ -68,6 +68,9 @@ class TraceTemplate:
     Axes that no tensor of a call has are left out, along with the constraints that name them. A setting that is no
     input is written into `run`, and into the name unless it equals its entry in `defaults`. `fixed` replaces arguments
     that cannot change the result, or that the name already implies.
+
+    A stored definition that is older than an argument is replayed with that argument's entry in `fixed` or `defaults`,
+    or else None. To choose the template for that, a dispatch callable is given None in its place.
     """
 
     op_type: str
