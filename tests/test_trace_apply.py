@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fi_trace
+from fi_core import ops
 from fi_core.examples import Inputs
 from fi_trace import Solution
 from fi_trace.replay import load_run
@@ -149,3 +150,26 @@ def test_a_folder_needs_one_solution_for_a_definition(tmp_path):
         save(tmp_path, NEGATE | {"name": name})
     with pytest.raises(ValueError, match=f"both first and second for {NORM}"):
         fi_trace.enable_apply(tmp_path)
+
+
+def test_a_fused_norm_that_works_in_place_adds_to_the_residual_once():
+    def in_place(hidden_states, residual, weight):
+        ops.fused_add_rmsnorm(hidden_states, residual, weight, 1e-5)
+        return hidden_states
+
+    swapped, ours = (NAMED["fused_add_rmsnorm_h4096"](Inputs("cpu")) for _ in range(2))
+    with fi_trace.applied({"fused_add_rmsnorm_h4096": in_place}):
+        swapped()
+    ours()
+    assert fi_trace.stats()["hits"] and all(map(torch.equal, swapped.args, ours.args))
+
+
+def test_compiled_calls_are_swapped_and_an_inner_block_keeps_the_outer_counts():
+    call = NAMED["rmsnorm_h128"](Inputs("cpu"))
+    compiled = torch.compile(lambda: call(), fullgraph=True, backend="aot_eager")
+    with fi_trace.applied({"rmsnorm_h128": lambda x, weight: -x}):
+        assert torch.equal(compiled(), -call.args[0])
+        with fi_trace.applied({}):
+            ours = compiled()
+        assert torch.equal(compiled(), -call.args[0])
+    assert torch.equal(ours, call()) and fi_trace.stats() == {"hits": {"rmsnorm_h128": 2}, "misses": {}}

@@ -65,13 +65,17 @@ def stats() -> dict[str, dict[str, int]]:
 
 @contextlib.contextmanager
 def applied(replacements: Replacements) -> Iterator[None]:
-    """`enable_apply` for one block."""
-    outer = _kernels
+    """`enable_apply` for one block. Replacements that were enabled before it come back, with their counts."""
+    outer, counts = _kernels, stats()
     enable_apply(replacements)
     try:
         yield
     finally:
-        disable_apply() if outer is None else enable_apply(outer)
+        disable_apply()
+        if outer is not None:
+            enable_apply(outer)
+            for kind, counter in _counts.items():
+                counter.update(counts[kind])
 
 
 def _solutions_in(folder: str | os.PathLike[str]) -> dict[str, Any]:
@@ -104,19 +108,18 @@ def _as_kernel(name: str, replacement: Any) -> Callable[..., Any]:
 
 def _run(kernel: Callable[..., Any], description: Description, call: Call, proceed: Proceed) -> None:
     inputs = list(description.input_values(call.arguments).values())
-    targets = description.output_values(call.arguments)
+    targets, fields = description.output_values(call.arguments), description.outputs.values()
+    if isinstance(call.operator, Operator) and not {field.param for field in fields}.issuperset(call.operator.writes):
+        # A canonical definition can lack an output, as the fused norm lacks its residual, so ours must supply it.
+        # Either kernel may work in place, so the replacement gets copies.
+        inputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
+        proceed()
     if isinstance(kernel, Solution) and kernel.takes_outputs:
         results = tuple(_buffer(description, key, target, inputs) for key, target in targets.items())
         kernel(*inputs, *results)
     else:
         results = as_tuple(kernel(*inputs))
         _check_results(description, results)
-
-    fields = description.outputs.values()
-    if isinstance(call.operator, Operator) and not {field.param for field in fields}.issuperset(call.operator.writes):
-        # A canonical definition can lack an output, as the fused norm lacks its residual, so ours must supply it.
-        results = tuple(result.clone() for result in results)
-        proceed()
     pairs = zip(targets.values(), results, strict=True)
     outputs = [result if target is None else target.copy_(result.detach()) for target, result in pairs]
     if not isinstance(call.operator, Operator):
