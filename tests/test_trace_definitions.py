@@ -233,6 +233,8 @@ def test_what_cannot_be_described_says_why():
         fi_attention.get_seq_lens.fi_trace(kv_indptr=indptr, kv_last_page_len=lengths, page_size=4)
     with pytest.raises(ValueError, match="has no template"):
         fi_trace.fi_trace(print)
+    with pytest.raises(TypeError, match="by keyword"):
+        ops.silu_and_mul.fi_trace(torch.ones(2))
     with pytest.raises(TypeError, match=r"fi_trace\(instance.run"):
         fi_attention.BatchDecodeWithPagedKVCacheWrapper(torch.empty(0)).run.fi_trace()
 

@@ -30,6 +30,8 @@ def fi_trace(
     """
     if not hasattr(fn, "fi_trace"):
         raise ValueError(f"{fn!r} has no template; give it one with @flashinfer_api(trace=...)")
+    if not isinstance(save_dir, (str, os.PathLike, type(None))):
+        raise TypeError(f"save_dir is a {type(save_dir).__name__}, but must be a path; give the arguments by keyword")
     if "self" in inspect.signature(fn).parameters and "self" not in call_kwargs:
         raise TypeError(f"{fn.__qualname__} is a method, so describe it with fi_trace(instance.{fn.__name__}, ...)")
     if function := getattr(fn, "fi_function", None):
