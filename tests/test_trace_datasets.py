@@ -150,6 +150,20 @@ assert [os.waitpid(child, 0)[1] for child in ranks] == [256] * 8
     assert "9 definitions, 17 workloads" in command("validate", tmp_path / "dataset")
 
 
+def test_forked_workers_add_their_counts(tmp_path):
+    script = """
+import multiprocessing, torch
+from fi_core import ops
+ops.silu_and_mul(torch.ones(2, 8))
+for _ in range(2):
+    worker = multiprocessing.get_context("fork").Process(target=ops.silu_and_mul, args=[torch.ones(2, 8)])
+    worker.start()
+    worker.join()
+"""
+    output_of(start_python("-c", script, FI_CORE_RECORD_WORKLOADS=tmp_path, OMP_NUM_THREADS=1))
+    assert calls(tmp_path) == {"silu_and_mul_d4_fp32": 3}
+
+
 def test_without_fi_trace_calls_work_and_tracing_says_to_install_it():
     script = """
 import sys, torch
@@ -316,6 +330,9 @@ FAULTS = {
     f"{DEFINITION}: inputs.q.dtype is 'uint8'": in_definition(lambda x: x["inputs"]["q"].update(dtype="uint8")),
     f"{DEFINITION}: inputs.q.shape[0] is 3": in_definition(lambda x: x["inputs"]["q"].update(shape=[3])),
     f"{DEFINITION}: reference is not valid Python": in_definition(lambda x: x.update(reference="def run(")),
+    f"{DEFINITION}: inputs has the order": in_definition(lambda x: x.update(inputs=dict(sorted(x["inputs"].items())))),
+    f"{DEFINITION}: tags is": in_definition(lambda x: x.update(tags=None)),
+    f"{DEFINITION}: inputs.q.description is 3": in_definition(lambda x: x["inputs"]["q"].update(description=3)),
     f"{DEFINITION}: op_type is '../..'": in_definition(lambda x: x.update(op_type="../..")),
     f"{DEFINITION}: fi_trace.operator is 'warp'": in_definition(lambda x: x["fi_trace"].update(operator="warp")),
     f"{DEFINITION}: fi_trace.version is 2": in_definition(lambda x: x["fi_trace"].update(version=2)),
@@ -356,7 +373,10 @@ def test_a_byte_order_mark_and_crlf_read_the_same(dataset):
     command("replay", dataset, "--device", "cpu")
 
 
-def test_an_empty_folder_and_a_zero_budget_are_refused(tmp_path):
+def test_an_empty_folder_and_bad_options_are_refused(tmp_path):
     assert "has no valid definition" in command("show", tmp_path, status=1)
     with pytest.raises(ValueError, match="budget_mb is 0"), fi_trace.record(tmp_path, budget_mb=0):
         ops.silu_and_mul(torch.ones(2))
+    with pytest.raises(TypeError, match="must be a list of globs"), fi_trace.record(tmp_path, include="rmsnorm*"):
+        ops.silu_and_mul(torch.ones(2))
+    assert "--budget-mb" in command("record", "--budget-mb", "inf", "-o", tmp_path, "no-such-program", status=2)

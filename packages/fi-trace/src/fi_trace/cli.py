@@ -24,7 +24,7 @@ from fi_trace.schema import EXTENSION, Json
 from fi_trace.store import Store
 
 DEFAULT_FOLDER = "fi_trace_dataset"
-_ABOVE_ZERO = click.FloatRange(0, min_open=True)
+_MEBIBYTES = click.FloatRange(0.001, 2**40)
 _dataset_argument = click.argument(
     "dataset",
     default=DEFAULT_FOLDER,
@@ -45,7 +45,7 @@ def main() -> None:
 @main.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True)
 @click.option("-o", "--output", default=DEFAULT_FOLDER, type=click.Path(file_okay=False), help="The dataset to add to.")
-@click.option("--budget-mb", type=_ABOVE_ZERO, default=recording.BUDGET_MB, help="MiB for workloads and their tensors.")
+@click.option("--budget-mb", type=_MEBIBYTES, default=recording.BUDGET_MB, help="MiB for workloads and their tensors.")
 @click.option(
     "--per-shape", type=click.IntRange(1), default=recording.PER_SHAPE, help="Distinct calls to keep at first."
 )

@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Hashable, Iterator, Sequence
+from multiprocessing.util import Finalize, register_after_fork
 from typing import Any
 
 import torch
@@ -51,6 +52,9 @@ def record(
     for name, limit in dict(budget_mb=budget_mb, per_shape=per_shape, max_workloads=max_workloads).items():
         if not limit > 0:
             raise ValueError(f"{name} is {limit}, but must be above 0")
+    for name, globs in dict(include=include, exclude=exclude).items():
+        if isinstance(globs, str):
+            raise TypeError(f"{name} is the text {globs!r}, but must be a list of globs")
     recorder = _Recorder(Store(folder, budget_mb * 2**20, max_workloads), per_shape, tensors, include, exclude)
     try:
         with graphs.following(), observe(recorder):
@@ -87,6 +91,8 @@ class _Recorder:
         self._lock = threading.RLock()
         self._start_counting()
         os.register_at_fork(after_in_child=self._start_counting)
+        # A forked worker ends without leaving the recording's block or running atexit.
+        register_after_fork(self, lambda recorder: Finalize(recorder, recorder.flush, exitpriority=0))
 
     def __call__(self, call: Call, proceed: Proceed) -> None:
         is_real = not any(isinstance(value, torch.Tensor) and value.is_meta for value in call.arguments.values())
@@ -114,7 +120,8 @@ class _Recorder:
         with self._lock:
             calls, over_budget = self._calls, self._over_budget
             self._start_counting()
-            self._store.add_counts(calls, over_budget)
+            if calls or over_budget:
+                self._store.add_counts(calls, over_budget)
 
     def _start_counting(self) -> None:
         self._calls, self._over_budget = collections.Counter[str](), 0

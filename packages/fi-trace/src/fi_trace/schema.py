@@ -11,6 +11,7 @@ from fi_trace import dtypes
 Json = dict[str, Any]
 EXTENSION = "fi_trace"  # the one key that we add to definitions and workloads; other readers drop it
 VERSION = 1  # of what is under that key, and of the manifest
+PYTHON_LANGUAGES = ("python", "triton", "cutedsl", "tilelang")  # those of solutions that can be imported
 _NUMBER = (int, float)
 _KINDS = {
     str: "text that is not empty",
@@ -67,9 +68,15 @@ class Node:
     def members(self) -> dict[str, "Node"]:
         return {key: self[key] for key in self.of(dict)}
 
-    def elements(self, optional: bool = False) -> list["Node"]:
-        values = [] if optional and self.value is None else self.of(list)
-        return [Node(value, f"{self.path}[{index}]") for index, value in enumerate(values)]
+    def elements(self) -> list["Node"]:
+        return [Node(value, f"{self.path}[{index}]") for index, value in enumerate(self.of(list))]
+
+    def optional_list(self, key: str) -> list["Node"]:
+        """It may be left out, but flashinfer-bench refuses a null."""
+        return self[key].elements() if key in self.value else []
+
+    def description(self) -> None:
+        self["description"].require(isinstance(self["description"].value, str | None), "must be text")
 
     def python(self, mode: str) -> Any:
         try:
@@ -98,10 +105,12 @@ def check_definition(definition: Json) -> None:
     for key in "name", "op_type":
         root[key].name()
     axes, inputs, outputs = root["axes"].members(), root["inputs"].members(), root["outputs"].members()
+    for part in root, *axes.values(), *inputs.values(), *outputs.values():
+        part.description()
     for tensor in (*inputs.values(), *outputs.values()):
         tensor["dtype"].among(dtypes.DECLARABLE)
         tensor["shape"].require("shape" in tensor.value, "must be a list of axes, or null for a scalar")
-        for dimension in tensor["shape"].elements(optional=True):
+        for dimension in [] if tensor["shape"].value is None else tensor["shape"].elements():
             dimension.among(axes)
     for key, tensor in inputs.items():
         tensor.require(key not in outputs, "an output has the same name")
@@ -112,12 +121,15 @@ def check_definition(definition: Json) -> None:
             axis["value"].count()
         else:
             axis.require(name in carried and "value" not in axis.value, "a var axis takes its size from an input")
-    for constraint in root["constraints"].elements(optional=True):
+    for constraint in root.optional_list("constraints"):
         constraint.python("eval")
-    for tag in root["tags"].elements(optional=True):
+    for tag in root.optional_list("tags"):
         tag.of(str)
-    functions = [node.name for node in root["reference"].python("exec").body if isinstance(node, ast.FunctionDef)]
+    functions = {node.name: node for node in root["reference"].python("exec").body if isinstance(node, ast.FunctionDef)}
     root["reference"].require("run" in functions, "needs a top-level `def run`")
+    taken = [argument.arg for argument in functions["run"].args.args]
+    if set(taken) == inputs.keys() and taken != list(inputs):  # as after an editor sorts the keys
+        raise FormatError("inputs", f"has the order {', '.join(inputs)}, but `run` takes {', '.join(taken)}")
     if EXTENSION in definition:
         _check_binding(root[EXTENSION], inputs, outputs)
 
@@ -183,9 +195,12 @@ def check_solution(solution: Json) -> None:
         path = PurePosixPath(text := source["path"].of(str))
         is_inside = path.parts and not path.is_absolute() and ".." not in path.parts
         paths.append(source["path"].require(is_inside and text not in paths, "must be unique, relative and free of .."))
+    root.description()
     spec = root["spec"]
-    spec["language"].of(str)
-    spec["target_hardware"].require(spec["target_hardware"].of(list), "must not be empty")
+    spec["language"].among((*PYTHON_LANGUAGES, "cpp", "cuda"))
+    for entry in *spec["target_hardware"].elements(), *spec.optional_list("dependencies"):
+        entry.of(str)
+    spec["target_hardware"].require(spec["target_hardware"].value, "must not be empty")
     file, *function = spec["entry_point"].of(str).split("::")
     spec["entry_point"].require(file in paths and len(function) == 1, "must be <a file of sources>::<function>")
     if "destination_passing_style" in spec.value:

@@ -24,7 +24,7 @@ class Solution:
     def __init__(self, solution: Any) -> None:
         self.json: Json = solution if isinstance(solution, dict) else solution.model_dump(mode="json")
         schema.check_solution(self.json)
-        Node(self.json)["spec"]["language"].among(("python", "triton", "cutedsl", "tilelang"))
+        Node(self.json)["spec"]["language"].among(schema.PYTHON_LANGUAGES)
         self.takes_outputs: bool = self.json["spec"].get("destination_passing_style", True)
 
     @classmethod
