@@ -259,7 +259,7 @@ def test_weights_must_fit_the_config():
         ([1, 200], 1, "ids from 0 to 199, got 200"),
         ([-1], 1, "ids from 0 to 199, got -1"),
         ([1], 512, "513 tokens, but the model takes 512"),
-        ([1], 33, "needs 3 pages, got 2"),
+        ([1], 33, "needs 3 pages, but the cache has 2"),
     ],
 )
 def test_an_impossible_request_is_refused(prompt, max_new_tokens, message):
@@ -430,6 +430,13 @@ def test_building_for_a_card_needs_only_a_config(tmp_path, monkeypatch):
     assert f"{len(specs)} kernels for a100" in result.stderr
 
 
+def test_damaged_weights_are_named(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TINY))
+    (tmp_path / "model.safetensors").write_text("cut short")
+    with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
+        Checkpoint(tmp_path).load(torch.float32, "cpu")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -438,6 +445,7 @@ def test_building_for_a_card_needs_only_a_config(tmp_path, monkeypatch):
         (["--random-prompts", 1, 1], "needs --random-weights"),
         (["--bundle", "folder"], "needs --build-for"),
         (["--build-for", "h100", "--dtype", "float32"], "a GPU needs bfloat16 or float16"),
+        (["--random-weights", "--build-for", "a100", "--bundle", f"{__file__}/folder"], "cannot write kernels"),
         (["--temperature", "nan"], "temperature must be finite"),
         (["--top-p", 0], "top_p must be above 0"),
         (["--seed", -1], "seed must be at least 0"),

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from tokenizers.decoders import DecodeStream
 
@@ -68,7 +69,10 @@ class Checkpoint:
         if not files:
             raise ValueError(f"model {self.name!r} has no {_WEIGHT_FILES} files")
         for file in files:
-            yield from load_file(file).items()
+            try:
+                yield from load_file(file).items()
+            except SafetensorError as error:
+                raise ValueError(f"{file} is damaged: {error}") from error
 
     def _read_json(self, name: str) -> dict[str, Any]:
         file = self._folder / name

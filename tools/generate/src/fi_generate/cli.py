@@ -32,7 +32,9 @@ class _Command(click.Command):
             super().invoke(ctx)
         except DownloadError as error:
             raise click.ClickException(f"{error}\nWith no network, pass --random-weights or --model FOLDER.") from error
-        except (ValueError, fi_core.KernelUnavailableError) as error:
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader has gone
+        except (OSError, ValueError, fi_core.KernelUnavailableError) as error:
             raise click.ClickException(str(error)) from error
 
 

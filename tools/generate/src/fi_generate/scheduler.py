@@ -93,7 +93,9 @@ class Scheduler:
         if request.cached or request in self.waiting or request in self.running:
             raise ValueError("request was added before; each run needs a new Request")
         if (needed := self._pages_needed(request)) > self.limits.pages:
-            raise ValueError(f"a request of {request.max_length} tokens needs {needed} pages, got {self.limits.pages}")
+            raise ValueError(
+                f"a request of {request.max_length} tokens needs {needed} pages, but the cache has {self.limits.pages}"
+            )
         self.waiting.append(request)
 
     def schedule(self) -> list[Chunk]:
