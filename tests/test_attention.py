@@ -274,6 +274,13 @@ def test_tensors_on_two_devices_are_refused(device):
         attention(case.q, case.k, case.v, case.batch._replace(page_ids=elsewhere))
 
 
+@pytest.mark.parametrize(("name", "value"), [("scale", "1"), ("out_scale", None), ("scale", torch.ones(()))])
+def test_scales_must_be_numbers(name, value, device):
+    x = torch.ones(40, 2, 64, dtype=torch.float16, device=device)
+    with pytest.raises(TypeError, match=f"attention: {name} is a {type(value).__name__}, but must be a float"):
+        attention(x, x, x, **{name: value})
+
+
 def test_kernels_refuse_fp32(kernel_device):
     with pytest.raises(ValueError, match="q has dtype torch.float32"):
         small_case(DECODE._replace(dtype=torch.float32), kernel_device).run()

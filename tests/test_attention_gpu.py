@@ -105,6 +105,17 @@ def test_many_kv_heads(config, q_len, kv_heads):
     Case(config, q_len, [700, 33], CUDA, kv_heads=kv_heads).check(causal=True)
 
 
+@pytest.mark.parametrize("q_len", [1, 300])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_expanded_inputs(q_len, axis):
+    def expanded(*shape):
+        return torch.randn(shape, dtype=torch.float16, device=CUDA).narrow(axis, 0, 1).expand(shape)
+
+    q, k, v = expanded(q_len, 8, 128), expanded(700, 2, 128), expanded(700, 2, 128)
+    packed = attention(q.contiguous(), k.contiguous(), v.contiguous(), causal=True, return_lse=True)
+    assert all(map(torch.equal, attention(q, k, v, causal=True, return_lse=True), packed))
+
+
 def skewed_case(config, **options):
     """Its long request is split by keys and merged."""
     return Case(config, [60, 200, 1] if config.q_indptr else 1, [20_000, 200, 900], CUDA, **options)

@@ -56,7 +56,7 @@ def test_wide_heads_fit_the_smallest_card(size, page_size):
     assert entry.shared_bytes <= fi_core.CARDS["a10"].shared_bytes
 
 
-@pytest.mark.parametrize(("size", "page_size", "q_len"), [(128, 16, 4), (64, 1, 500), (256, 1, 500)])
+@pytest.mark.parametrize(("size", "page_size", "q_len"), [(128, 16, 4), (64, 16, 500), (64, 8, 500), (256, 1, 500)])
 def test_the_tightest_hopper_kernels_do_not_spill(size, page_size, q_len):
     [entry] = attention_entries("h100", size, page_size, q_len)
     assert entry.spilled_bytes == 0

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -30,7 +31,9 @@ class Operator:
     ) -> None:
         self.name, self.reference, self.launcher, self.writes = name, reference, launcher, tuple(writes)
         without_gpu = functools.partial(launcher, None)
-        self.parameters = tuple(inspect.signature(without_gpu).parameters)
+        parameters = inspect.signature(without_gpu).parameters
+        self.parameters = tuple(parameters)
+        self._floats = [name for name, parameter in parameters.items() if parameter.annotation is float]
         self.reads = tuple(inspect.signature(reference).parameters)
 
         without_gpu.__globals__ = launcher.__globals__  # type: ignore[attr-defined]  # infer_schema reads it
@@ -66,12 +69,12 @@ class Operator:
         try:
             self.launcher(gpu, *arguments)
         except (ValueError, TypeError, RuntimeError):
-            # Compiled launchers refuse mixed devices at no cost in Python; only the wording is added here.
-            self._check_one_device(self._by_name(arguments))
+            # Compiled launchers refuse mixed devices and wrong types at no cost in Python; this adds the wording.
+            self._check_kinds(self._by_name(arguments))
             raise
 
     def _run_reference(self, arguments: dict[str, Any]) -> None:
-        device = self._check_one_device(arguments)
+        device = self._check_kinds(arguments)
         if device.type == "meta":
             return
         for name, value in self.expected(arguments).items():
@@ -81,7 +84,10 @@ class Operator:
     def _by_name(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
         return dict(zip(self.parameters, arguments, strict=True))
 
-    def _check_one_device(self, arguments: dict[str, Any]) -> torch.device:
+    def _check_kinds(self, arguments: dict[str, Any]) -> torch.device:
+        for name in self._floats:
+            if not isinstance(arguments[name], Real):
+                raise TypeError(f"{self.name}: {name} is a {type(arguments[name]).__name__}, but must be a float")
         (first, device), *others = ((n, x.device) for n, x in arguments.items() if isinstance(x, torch.Tensor))
         for name, other in others:
             if other != device:

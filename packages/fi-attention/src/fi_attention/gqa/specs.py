@@ -133,7 +133,7 @@ def general(layer: Layer, few_rows: bool) -> Planned:
     rows = max(next_power_of_2(layer.group), FEW_ROWS) if few_rows else layer.max_rows
     widest = next_power_of_2(max(layer.qk_size, layer.v_size))
     keys = min(8192 // widest, 64)  # 32 KB of keys and values at a time
-    # Page ids take one stage, so either way one buffer of them fits the 99 KB of the smaller cards.
+    # Triton spends a stage on page ids. Both counts give one buffer of keys, which fits the 99 KB of small cards.
     stages, is_small = 2 if layer.page_size is None else 3, rows * widest <= 2048
     attend = Spec(
         f"{_KERNELS}.general.attend:attend",

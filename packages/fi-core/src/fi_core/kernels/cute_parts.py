@@ -32,9 +32,9 @@ class Ring(NamedTuple):
     def full(self, step):
         return self._barrier(step, 0)
 
-    def initialise(self, consumers):
+    def initialise(self, producers, consumers):
         for stage in range(self.barriers.shape[0]):
-            cute.arch.mbarrier_init(self._barrier(stage, 0), 1)
+            cute.arch.mbarrier_init(self._barrier(stage, 0), producers)
             cute.arch.mbarrier_init(self._barrier(stage, 1), consumers)
 
     def wait_empty(self, step):

@@ -1,23 +1,10 @@
 """Where a request's keys lie, for the CuTe DSL kernels. Every index is checked here before it is used."""
 
-from typing import Any, NamedTuple
-
 import cutlass
 from cutlass import Boolean, Int32, Uint32, cute
 
 from fi_attention.gqa.kernels.work import MAX_KEYS
 from fi_core.kernels.cute_parts import report
-
-
-class Keys(NamedTuple):
-    """The cache and a `Batch`'s description of it. What the batch's form lacks is None."""
-
-    k: Any
-    kv_indptr: Any
-    page_ids: Any
-    last_page_len: Any
-    kv_lens: Any
-    errors: Any
 
 
 def find_keys(keys, request):

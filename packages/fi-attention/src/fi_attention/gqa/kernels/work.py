@@ -10,6 +10,17 @@ RECORD_WORDS = 8
 UNSPLIT = -1
 
 
+class Keys(NamedTuple):
+    """The cache and a `Batch`'s description of it. What the batch's form lacks is None."""
+
+    k: Any
+    kv_indptr: Any
+    page_ids: Any
+    last_page_len: Any
+    kv_lens: Any
+    errors: Any
+
+
 class Header(NamedTuple):
     pieces: Any
     merges: Any

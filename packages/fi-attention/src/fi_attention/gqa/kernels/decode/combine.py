@@ -2,10 +2,10 @@
 
 A warp leaves at most two partial results in shared memory: a tail, whose request goes on in the next share, and a head,
 which ends a request from the share before. The block merges each run of them. A run that goes on in the next block is
-published in global memory, and the block where the request ends collects it. So a block waits only for earlier ones,
-which the hardware starts first, and those publish before they wait.
+published in global memory, and the block where the request ends collects it. A block waits only for earlier ones, which
+the hardware starts first. A warp publishes before it collects for another run, so waits never form a long chain.
 
-A published row is marked by the call's stamp, 64 random bits, which its reader wipes. So scratch needs no clearing.
+A published row is marked by the process's stamp, 64 random bits, which its reader wipes. So scratch needs no clearing.
 """
 
 import math
@@ -106,7 +106,7 @@ class Combine:
 
     @cute.jit
     def merge_all(self, share):
-        """Warps take rows of runs in turn, from the last run to the first: only the first can have to wait."""
+        """Warps take rows of runs in turn, from the last run to the first: later blocks are waiting for the last."""
         run, row = self.job(self.lane)
         jobs = cute.arch.vote_ballot_sync((run >= 0) & (row < self.row_count) & self.has_run(run))
         while jobs != 0:

@@ -9,9 +9,10 @@ import cutlass
 from cutlass import Float32, Int32, Int64, Uint32, cute
 from cutlass.memory import SmemAllocator
 
-from fi_attention.gqa.kernels.cute_keys import Keys, find_keys
+from fi_attention.gqa.kernels.cute_keys import find_keys
 from fi_attention.gqa.kernels.decode.combine import Combine, Share
 from fi_attention.gqa.kernels.decode.stream import STEP, Stream
+from fi_attention.gqa.kernels.work import Keys
 
 # A smaller share is read sooner than its partial result is merged.
 LEAST_STEPS = 4

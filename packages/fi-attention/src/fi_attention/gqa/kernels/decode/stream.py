@@ -1,8 +1,8 @@
 """One warp's attention over a range of keys, which it loads straight into the operands of `mma.sync`.
 
 A sum does not care in which order its terms come, so each lane takes whichever 16 bytes of a row suit the memory, and
-nothing passes through shared memory. Scores are Q K^T, and the output is its transpose, V^T P^T: the first leaves P
-just as the second takes it, and few query rows cost few registers.
+nothing passes through shared memory. The output is computed transposed, as V^T P^T: Q K^T leaves P just as that product
+takes it, and few query rows cost few registers.
 """
 
 import math

@@ -3,14 +3,9 @@
 import triton
 import triton.language as tl
 
-from fi_attention.gqa.kernels.general.records import (
-    UNSPLIT,
-    finite_or_zero,
-    read_record,
-    store_rows,
-)
-from fi_attention.gqa.kernels.general.requests import Keys, has_bad_page, locate
-from fi_attention.gqa.kernels.work import Header, Piece
+from fi_attention.gqa.kernels.general.records import UNSPLIT, finite_or_zero, read_record, store_rows
+from fi_attention.gqa.kernels.general.requests import has_bad_page, locate
+from fi_attention.gqa.kernels.work import Header, Keys, Piece
 from fi_core.kernels.parts import at, wait_for_inputs
 
 

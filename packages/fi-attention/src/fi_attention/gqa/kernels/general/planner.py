@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from fi_attention.gqa.kernels.general.records import UNSPLIT, write_record
-from fi_attention.gqa.kernels.general.requests import Keys, find_keys, horizon_of, read_span
-from fi_attention.gqa.kernels.work import Header, Merge, Piece
+from fi_attention.gqa.kernels.general.requests import find_keys, horizon_of, read_span
+from fi_attention.gqa.kernels.work import Header, Keys, Merge, Piece
 from fi_core.kernels.parts import at, report, wait_for_inputs
 
 WIDE, NARROW = tl.constexpr(128), tl.constexpr(32)  # requests at a time: alone, and against every choice
@@ -51,7 +51,7 @@ def _describe(problem, request, all_failed):
     real, is_padding = request < trusted, request == problem.requests
     if problem.q_indptr is None:
         q_len = tl.where(real, problem.tokens // problem.requests, 0)
-        q_first, bad_queries = request * q_len, request < 0
+        q_first, bad_queries = request * q_len, tl.zeros_like(real)
     else:
         q_first, q_len, bad_queries = read_span(problem.q_indptr, request, real, problem.tokens)
         used = tl.load(at(problem.q_indptr, (request,)), request == trusted, 0).to(tl.int32)
@@ -80,7 +80,7 @@ def _choose_split(problem, total_cost, heads, workers, slots):
     pieces = tl.zeros((CHOICES,), tl.float32)
     partials, largest = pieces, pieces
     for first in tl.range(0, problem.requests + 1, NARROW, num_stages=1):
-        found = _describe(problem, first + tl.arange(0, NARROW), total_cost < 0)
+        found = _describe(problem, first + tl.arange(0, NARROW), False)
         tiles, longest = found.tiles[:, None], tl.where(found.tiles > 0, found.longest, 1)[:, None]
         parts = _parts(longest, inverse_limit[None, :])
         pieces += tl.sum(tiles * parts, 0)
@@ -126,7 +126,7 @@ def plan_pieces(
 
     costs, lengths = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.int32)
     for first in tl.range(0, requests + 1, WIDE, num_stages=1):
-        found = _describe(problem, first + tl.arange(0, WIDE), requests < 0)
+        found = _describe(problem, first + tl.arange(0, WIDE), False)
         costs += tl.where(found.bad_queries, float("nan"), found.cost)
         lengths = tl.maximum(lengths, found.longest)
     total_cost = tl.sum(costs)

@@ -1,7 +1,5 @@
 """Where a request's keys lie and which of them a query sees. Every index is checked here before it is used."""
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -9,17 +7,6 @@ from fi_attention.gqa.kernels import work
 from fi_core.kernels.parts import at, report
 
 MAX_KEYS = tl.constexpr(work.MAX_KEYS)
-
-
-class Keys(NamedTuple):
-    """The cache and a `Batch`'s description of it. What the batch's form lacks is None."""
-
-    k: Any
-    kv_indptr: Any
-    page_ids: Any
-    last_page_len: Any
-    kv_lens: Any
-    errors: Any
 
 
 @triton.jit
@@ -35,7 +22,7 @@ def find_keys(keys, request, present):
     """The origin and count of the keys of a request, or of a vector of them. A failed request has no keys."""
     if keys.page_ids is None:
         if keys.kv_indptr is None:
-            origin, length, failed = request * 0, tl.where(present, keys.k.shape[0], 0), request < 0
+            origin, length, failed = request * 0, tl.where(present, keys.k.shape[0], 0), tl.zeros_like(present)
         else:
             origin, length, failed = read_span(keys.kv_indptr, request, present, keys.k.shape[0])
             report(keys.errors, "kv_indptr", failed)
@@ -94,6 +81,5 @@ def locate(keys, origin, key, present):
     else:
         # Unsigned division by a constant is cheaper.
         key, page_size = key.to(tl.uint32), tl.cast(keys.k.shape[1], tl.uint32)
-        return _page_ids(keys.page_ids, origin, (key // page_size).to(tl.int32), present)[:, None], (key % page_size)[
-            :, None
-        ]
+        page = _page_ids(keys.page_ids, origin, (key // page_size).to(tl.int32), present)
+        return page[:, None], (key % page_size)[:, None]

@@ -37,11 +37,7 @@ class Compute:
             shape = (config.teams, 1, 1), (64, columns)
             return make_trivial_tiled_mma(self.dtype, self.dtype, OperandMajorMode.K, b_mode, Float32, *shape, a_source)
 
-        self.qk = mma(
-            OperandMajorMode.K,
-            config.keys,
-            warpgroup.OperandSource.SMEM,
-        )
+        self.qk = mma(OperandMajorMode.K, config.keys, warpgroup.OperandSource.SMEM)
         self.pv = mma(OperandMajorMode.MN, self.size, warpgroup.OperandSource.RMEM)
         v_transposed = cute.make_tensor(shared.v.iterator, cute.select(shared.v.layout, mode=[1, 0, 2]))
         qk_part, pv_part = self.qk.get_slice(self.team * 128), self.pv.get_slice(self.team * 128)

@@ -1,4 +1,4 @@
-"""How one warp brings a piece's keys or values into shared memory, tile by tile.
+"""How a warp brings a piece's keys or values into shared memory, tile by tile.
 
 Keys past the piece's end arrive as zeros: their slots may hold NaN, which a weight of zero would not remove.
 """
@@ -8,8 +8,9 @@ import math
 import cutlass
 from cutlass import Int32, Int64, Uint32, const_expr, cute
 
-from fi_attention.gqa.kernels.cute_keys import Keys, is_bad_page, read_page
+from fi_attention.gqa.kernels.cute_keys import is_bad_page, read_page
 from fi_attention.gqa.kernels.hopper.shared import FAILED, tile_count
+from fi_attention.gqa.kernels.work import Keys
 from fi_core.kernels.cute_parts import (
     BOX_COLUMNS,
     arrive_after_copies,
@@ -26,12 +27,20 @@ def box_rows(cache, keys):
     return rows if rows >= 8 else 1
 
 
+def copying_warps(cache, keys):
+    """For each of K and V. One warp cannot gather rows as fast as the tensor cores use them."""
+    return 2 if box_rows(cache, keys) == 1 else 1
+
+
 class TileCopy:
-    def __init__(self, config, shared, cache, descriptor, tiles, ring, page_ids, errors):
+    """Copies part `part` of each tile, out of `copying_warps`."""
+
+    def __init__(self, config, shared, cache, descriptor, tiles, ring, page_ids, errors, part):
         self.config, self.shared, self.cache, self.descriptor = config, shared, cache, descriptor
         self.tiles, self.ring, self.keys = tiles, ring, Keys(cache, None, page_ids, None, None, errors)
         self.lane, self.box, self.size = cute.arch.lane_idx(), box_rows(cache, config.keys), cache.shape[-1]
-        self.boxes = config.keys // self.box
+        own_rows = config.keys // copying_warps(cache, config.keys)
+        self.first_row, self.boxes = part * own_rows, own_rows // self.box
         self.rounds = math.ceil(self.boxes / 32)  # in each, a lane finds one box
 
     @cute.jit
@@ -51,7 +60,7 @@ class TileCopy:
         return step + count
 
     def own_key(self, first, round):
-        return first + cutlass.min(32 * round + self.lane, self.boxes - 1) * self.box
+        return first + self.first_row + cutlass.min(32 * round + self.lane, self.boxes - 1) * self.box
 
     def read_pages(self, piece, first):
         rounds = range(self.rounds if self.keys.page_ids is not None else 0)
@@ -88,21 +97,24 @@ class TileCopy:
         else:
             self.gather_rows(places, tile, self.ring.full(step))
 
+    @cute.jit
     def copy_boxes(self, offset, rows, tile, full):
         coordinates = row_coordinates(offset, in_units(self.cache)[-2], rows, self.box)
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, self.config.keys * self.size * 2)
-        for box in range(self.boxes):
+        for box in cutlass.range(self.boxes, unroll=1):
             place = [cute.arch.shuffle_sync(coordinate, box) for coordinate in coordinates]
+            first_row = tile + cute.assume(box * self.box * BOX_COLUMNS, 8 * BOX_COLUMNS)
             with cute.arch.elect_one():
-                for column in range(0, self.size, BOX_COLUMNS):
-                    destination = tile + self.tiles.layout((box * self.box, column, 0))
-                    load_box(self.descriptor, (column, *place), destination, full)
+                for column in cutlass.range_constexpr(0, self.size, BOX_COLUMNS):
+                    load_box(self.descriptor, (column, *place), first_row + column * self.config.keys, full)
 
     def gather_rows(self, places, tile, full):
         """Eight lanes move 128 bytes of a row, and swizzle them as the copy engine would."""
         chunk, own_row = self.lane & 7, self.lane >> 3
-        targets = [Int32(tile.toint()) + 128 * row + 16 * (chunk ^ row) for row in (own_row, own_row + 4)]
+        targets = [
+            Int32(tile.toint()) + 128 * (self.first_row + row) + 16 * (chunk ^ row) for row in (own_row, own_row + 4)
+        ]
         for round, (offset, rows) in enumerate(places):
             # The lowest bit of an address is free to say that the row is to be loaded.
             own_address = self.cache.iterator.toint() + 16 * offset + rows

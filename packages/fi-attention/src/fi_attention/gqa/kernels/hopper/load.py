@@ -1,4 +1,4 @@
-"""The loading warps of the Hopper kernel. The leader takes pieces and loads Q and K; the follower loads V."""
+"""The loading warps of the Hopper kernel. The leader takes pieces and loads Q; each warp runs its copy of K or V."""
 
 import cutlass
 from cutlass import Int32, Uint32, cute
@@ -18,14 +18,11 @@ class Load:
     def lead(self, q_map, plan, heads, section):
         """Tickets count through sections of heads, then pieces, then the heads of a section."""
         ticket, turn, step = Int32(cute.arch.block_idx()[0]), Int32(0), Int32(0)
-        # The first piece is nearly always the one guessed here, and then need not wait for the count.
-        guess = cutlass.min(Int32(Uint32(ticket) // Uint32(section)), plan.shape[0] - 2)
-        pieces, word = plan[0, PIECES], plan[guess + 1, self.lane % RECORD_WORDS]
+        pieces = plan[0, PIECES]
         while ticket < pieces * heads:
             row, member = Uint32(ticket) // Uint32(section), Uint32(ticket) % Uint32(section)
             head, index = Int32(row // Uint32(pieces) * Uint32(section) + member), Int32(row % Uint32(pieces))
-            if (turn > 0) | (index != guess):
-                word = plan[index + 1, self.lane % RECORD_WORDS]
+            word = plan[index + 1, self.lane % RECORD_WORDS]
             self.shared.q_ring.wait_empty(turn)
             self.announce(turn, word, head)
             self.load_queries(q_map, turn, head)

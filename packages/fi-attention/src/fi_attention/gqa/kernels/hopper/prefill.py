@@ -1,7 +1,7 @@
 """Hopper's prefill kernel: persistent blocks that take the planner's pieces in turn.
 
-One warpgroup loads (`load`); two or three multiply, 64 query rows each (`compute`). They share the
-buffers and rings that are laid out here.
+One warpgroup loads (`load`, `copy`); two or three multiply and store, 64 query rows each (`compute`, `output`). They
+share the buffers and rings that are laid out here.
 """
 
 import cutlass
@@ -12,7 +12,7 @@ from cutlass.experimental.primitives import prefetch_tensormap
 from cutlass.memory import SmemAllocator
 
 from fi_attention.gqa.kernels.hopper.compute import Compute
-from fi_attention.gqa.kernels.hopper.copy import TileCopy, box_rows
+from fi_attention.gqa.kernels.hopper.copy import TileCopy, box_rows, copying_warps
 from fi_attention.gqa.kernels.hopper.load import Load
 from fi_attention.gqa.kernels.hopper.output import Output
 from fi_attention.gqa.kernels.hopper.shared import MAILBOX_SLOTS, MAILBOX_WORDS, Shared
@@ -66,33 +66,41 @@ class PrefillAttention:
         v_map: cutlass.GridConstant[TensorMap],
         k, v, page_ids, out, lse, plan, partials, errors: Int64, scale: Float32, out_scale: Float32, section: Int32,
     ):  # fmt: skip
-        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        warp, copiers = cute.arch.make_warp_uniform(cute.arch.warp_idx()), copying_warps(k, self.keys)
         shared = self.allocate(out.element_type, k.shape[-1], v.shape[-1])
         if cute.arch.thread_idx()[0] == 0:
-            initialise(shared, 4 * self.teams, (q_map, k_map, v_map))
+            initialise(shared, copiers, 4 * self.teams, (q_map, k_map, v_map))
         cute.arch.sync_threads()
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
-        gathered = box_rows(k, self.keys) == 1
         if warp < 4:
             cute.arch.setmaxregister_decrease(40 if self.teams == 2 else 32)
+            # Even warps copy keys, and odd ones values.
             if warp == 0:
-                copy_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, page_ids, errors)
-                Load(self, shared, copy_k).lead(q_map, plan, out.shape[1] // self.group, section)
-            elif warp == 1:
-                copy_v = TileCopy(self, shared, v, v_map, shared.v, shared.v_ring, page_ids, errors)
+                leader_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, page_ids, errors, 0)
+                Load(self, shared, leader_k).lead(q_map, plan, out.shape[1] // self.group, section)
+            elif (warp & 1 == 1) & (warp < 2 * copiers):
+                copy_v = TileCopy(self, shared, v, v_map, shared.v, shared.v_ring, page_ids, errors, warp >> 1)
                 Load(self, shared, copy_v).follow()
+            elif cutlass.const_expr(copiers == 2):
+                copy_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, page_ids, errors, 1)
+                Load(self, shared, copy_k).follow()
             cute.arch.inline_ptx("cp.async.wait_all;")
         else:
             cute.arch.setmaxregister_increase(232 if self.teams == 2 else 160)
             output = Output(self.group, warp - 4, out, lse, partials)
-            Compute(self, shared, warp - 4, output, scale, out_scale, gathered).run()
+            Compute(self, shared, warp - 4, output, scale, out_scale, gathered=copiers > 1).run()
 
 
-def initialise(shared, warps, descriptors):
+def initialise(shared, copiers, computers, descriptors):
     for descriptor in descriptors:
         prefetch_tensormap(descriptor.get_ptr())
-    for ring in (shared.mail_ring, shared.q_ring, shared.k_ring, shared.v_ring):
-        ring.initialise(warps)
+    for ring, producers in (
+        (shared.mail_ring, 1),
+        (shared.q_ring, 1),
+        (shared.k_ring, copiers),
+        (shared.v_ring, copiers),
+    ):
+        ring.initialise(producers, computers)
     cute.arch.mbarrier_init_fence()
