@@ -59,7 +59,7 @@ class Gpu:
             return _empty_on_current_device((size,), (1,), torch.float32)
         return like.new_empty(size, dtype=torch.float32)
 
-    error_record = staticmethod(device_errors.address_of)
+    error_record: Callable[[str], int] = staticmethod(device_errors.address_of)
 
     def _function(self, spec: Spec) -> Callable[..., int | None]:
         function = self._functions[spec.json] = loader.load(spec)
@@ -134,7 +134,9 @@ class _DryRun(_Recorder):
             _warn_of_general_kernels(failure)
         return not failure
 
-    error_record = staticmethod(functools.cache(lambda operator: 0))  # a real one would start CUDA
+    @staticmethod
+    def error_record(operator: str) -> int:
+        return 0  # a real one would start CUDA
 
 
 @functools.cache

@@ -38,7 +38,7 @@ def notify_unless_ignored(
     for observer in _watching.get():
         ignores = getattr(observer, "ignores", None)
         if not (ignores and ignores(operator, values)):
-            return notify(Call(operator, dict(zip(operator.parameters, values, strict=True))), partial(run, values))
+            return notify(Call(operator, operator.by_name(values)), partial(run, values))
     token = _watching.set(())
     try:
         run(values)

@@ -65,12 +65,12 @@ class Operator:
     def _run(self, arguments: tuple[Any, ...]) -> None:
         gpu = gpu_finder.get()(arguments[0])
         if gpu is None:
-            return self._run_reference(self._by_name(arguments))
+            return self._run_reference(self.by_name(arguments))
         try:
             self.launcher(gpu, *arguments)
         except (ValueError, TypeError, RuntimeError):
             # Compiled launchers refuse mixed devices and wrong types at no cost in Python; this adds the wording.
-            self._check_kinds(self._by_name(arguments))
+            self._check_kinds(self.by_name(arguments))
             raise
 
     def _run_reference(self, arguments: dict[str, Any]) -> None:
@@ -81,7 +81,7 @@ class Operator:
             if value is not arguments[name]:
                 arguments[name].detach().copy_(value)
 
-    def _by_name(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+    def by_name(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
         return dict(zip(self.parameters, arguments, strict=True))
 
     def _check_kinds(self, arguments: dict[str, Any]) -> torch.device:

@@ -30,7 +30,7 @@ class Compute:
         self.config, self.shared, self.output = config, shared, output
         self.scale, self.out_scale, self.gathered = scale, out_scale, gathered
         self.dtype, self.size = shared.v.element_type, cute.size(shared.v, mode=[1])
-        self.warp, self.team, self.lane = warp_index, warp_index >> 2, cute.arch.lane_idx()
+        self.team, self.lane = warp_index >> 2, cute.arch.lane_idx()
         self.first_row = warp_index * 16 + (self.lane >> 2)
 
         def mma(b_mode, columns, a_source):
