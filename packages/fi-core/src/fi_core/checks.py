@@ -1,12 +1,23 @@
 """Argument checks shared by every family. Each error names the argument, what it got and what it needs."""
 
+import math
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int32, torch.int64)
+
+
+def check_integer(name: str, value: object, least: int, most: float = math.inf) -> int:
+    if not isinstance(value, int | Integral):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be an integer")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} is {value}, but must be from {least} to {most}")
+    return int(value)
 
 
 def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], *ranks: int) -> torch.Size:

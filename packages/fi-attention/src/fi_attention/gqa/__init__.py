@@ -1,77 +1,108 @@
 """Grouped-query attention: one operator for prefill and decode, over ragged or paged keys."""
 
-from typing import Literal, overload
+import math
+from typing import Literal, TypedDict, Unpack, overload
 
 import torch
+from torch import Tensor
 
 from fi_attention.gqa import launch, reference
 from fi_attention.gqa.batch import Batch
+from fi_attention.gqa.kernels.work import MAX_KEYS
+from fi_attention.gqa.mask import Mask, check_mask
 from fi_core import Operator, public
-from fi_core.checks import FLOATS, check_or_allocate, check_shape, check_tensor
+from fi_core.checks import FLOATS, FP8S, check_integer, check_or_allocate, check_shape, check_tensor
 
 MAX_HEAD_SIZE = 512
-_ONE_REQUEST = Batch()
+ROW_DTYPES = (*FLOATS, torch.float8_e4m3fn)  # of q and out
+_ONE_REQUEST, _NO_MASK = Batch(), Mask()
 _attention = Operator("attention", reference=reference.attention, launcher=launch.attention, writes=["out", "lse"])
 
 
+class Options(TypedDict, total=False):
+    causal: bool
+    window: int | None
+    mask: Mask | None
+    soft_cap: float | None
+    sinks: Tensor | None
+    scale: float | Tensor | None
+    out_scale: float | Tensor
+    batch_invariant: bool
+    out: Tensor | None
+    out_dtype: torch.dtype | None
+    lse: Tensor | None
+
+
+def _one_element(name: str, scale: Tensor) -> Tensor:
+    if check_tensor(name, scale, (torch.float32,)).numel() != 1:
+        raise ValueError(f"{name} has shape {tuple(scale.shape)}, but must be a float or hold one element")
+    return scale if scale.ndim == 1 else scale.view(1)
+
+
 @overload
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     batch: Batch | None = None,
     *,
-    causal: bool = False,
-    scale: float | None = None,
-    out_scale: float = 1.0,
-    out: torch.Tensor | None = None,
-    lse: torch.Tensor | None = None,
     return_lse: Literal[False] = False,
-) -> torch.Tensor: ...
+    **options: Unpack[Options],
+) -> Tensor: ...
 @overload
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     batch: Batch | None = None,
     *,
-    causal: bool = False,
-    scale: float | None = None,
-    out_scale: float = 1.0,
-    out: torch.Tensor | None = None,
-    lse: torch.Tensor | None = None,
     return_lse: Literal[True],
-) -> tuple[torch.Tensor, torch.Tensor]: ...
+    **options: Unpack[Options],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch | None = None, *, return_lse: bool, **options: Unpack[Options]
+) -> Tensor | tuple[Tensor, Tensor]: ...
 @public
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     batch: Batch | None = None,
     *,
     causal: bool = False,
-    scale: float | None = None,
-    out_scale: float = 1.0,
-    out: torch.Tensor | None = None,
-    lse: torch.Tensor | None = None,
+    window: int | None = None,
+    mask: Mask | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+    scale: float | Tensor | None = None,
+    out_scale: float | Tensor = 1.0,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    lse: Tensor | None = None,
     return_lse: bool = False,
-) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Return `out_scale * softmax(scale * q @ k.T) @ v` for each request and head, shaped `[tokens, heads, v size]`.
 
     `q` is `[tokens, heads, size]`. `k` and `v` are `[keys, kv_heads, size]`, or `[pages, page_size, kv_heads, size]`
-    for a paged batch; pass a transposed view of a head-major cache. `scale` defaults to `size ** -0.5`. The causal mask
-    puts a request's last query at its last key. `lse` is the fp32 `[tokens, heads]` log-sum-exp of the scores, in base
-    2. A row that sees no key gives 0 and `-inf`.
+    for a paged batch; pass a transposed view of a head-major cache. They may be FP8: multiply `scale`, which defaults
+    to `size ** -0.5`, by the scales of `q` and `k`, and `out_scale` by that of `v`.
+
+    A request's last query sits at its last key. `causal` hides the keys after a query, `window` those more than that
+    many before it, and `mask` any others. `soft_cap` bounds scores by `tanh`. `sinks` holds one more score for each
+    head, which has no value. `lse` is the fp32 `[tokens, heads]` log-sum-exp of the scores, in base 2. A row that sees
+    no key gives 0. With `batch_invariant`, a request's bits do not depend on the other requests.
     """
     if batch is None:
         batch = _ONE_REQUEST
     elif not isinstance(batch, Batch):
         raise TypeError(f"batch is a {type(batch).__name__}, but must be a Batch or None")
     requests, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens = batch
-    tokens, heads, size = check_tensor("q", q, FLOATS, 3)
-    dtypes = (q.dtype,)
-    k_shape = check_tensor("k", k, dtypes, 3 if page_ids is None else 4)
-    v_shape = check_tensor("v", v, dtypes, len(k_shape))
+    tokens, heads, size = check_tensor("q", q, ROW_DTYPES, 3)
+    dtype = q.dtype
+    k_shape = check_tensor("k", k, FP8S if dtype in FP8S else (dtype, *FP8S), 3 if page_ids is None else 4)
+    v_shape = check_tensor("v", v, (k.dtype,), len(k_shape))
     kv_heads, v_size = k_shape[-2], v_shape[-1]
 
     if k_shape[-1] != size or kv_heads == 0 or heads % kv_heads or k_shape[1] == 0:
@@ -86,11 +117,36 @@ def attention(
     if q_indptr is None and (tokens % requests if requests else tokens):
         raise ValueError(f"q has {tokens} rows, but with no q_indptr it needs the same number for each of {requests}")
 
-    out = check_or_allocate("out", out, dtypes[0], (tokens, heads, v_size), q)
+    if mask is None:
+        mask = _NO_MASK
+    else:
+        check_mask(mask, requests, tokens, causal)
+    if window is not None:
+        window = min(check_integer("window", window, 0), MAX_KEYS)
+    if soft_cap is not None and not 0 < soft_cap < math.inf:
+        raise ValueError(f"soft_cap is {soft_cap}, but must be positive and finite, or None")
+    if sinks is not None:
+        check_shape("sinks", sinks, (torch.float32,), (heads,))
+    device_scale = device_out_scale = None
+    if scale is None:
+        scale = size**-0.5
+    elif type(scale) is not float and isinstance(scale, Tensor):  # the first test is the quicker
+        scale, device_scale = 1.0, _one_element("scale", scale)
+    if type(out_scale) is not float and isinstance(out_scale, Tensor):
+        out_scale, device_out_scale = 1.0, _one_element("out_scale", out_scale)
+
+    if out_dtype is None:
+        out_dtype = dtype if out is None else getattr(out, "dtype", dtype)
+    if out_dtype not in ROW_DTYPES:
+        raise ValueError(f"out has dtype {out_dtype}, but needs {' or '.join(map(str, ROW_DTYPES))}")
+    out = check_or_allocate("out", out, out_dtype, (tokens, heads, v_size), q)
     if lse is not None:
         check_shape("lse", lse, (torch.float32,), (tokens, heads))
     elif return_lse:
         lse = q.new_empty((tokens, heads), dtype=torch.float32)
-    scale = size**-0.5 if scale is None else scale
-    _attention(q, k, v, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, causal, scale, out_scale, out, lse)
+    _attention(
+        q, k, v, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, causal, scale, out_scale, out, lse, window,
+        *mask, soft_cap, sinks, device_scale, device_out_scale, None if out_dtype is dtype else out_dtype,
+        batch_invariant,
+    )  # fmt: skip
     return (out, lse) if return_lse and lse is not None else out

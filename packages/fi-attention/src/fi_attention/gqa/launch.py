@@ -64,6 +64,18 @@ def attention(
     out_scale: float,
     out: Tensor,
     lse: Tensor | None,
+    window: int | None,
+    block: int | None,
+    q_offsets: Tensor | None,
+    kv_offsets: Tensor | None,
+    mask_bits: Tensor | None,
+    mask_indptr: Tensor | None,
+    soft_cap: float | None,
+    sinks: Tensor | None,
+    device_scale: Tensor | None,
+    device_out_scale: Tensor | None,
+    out_dtype: torch.dtype | None,
+    batch_invariant: bool,
 ) -> None:
     q_shape, v_shape = q.shape, v.shape
     if 0 in q_shape:
