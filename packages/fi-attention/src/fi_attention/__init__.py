@@ -1,28 +1,50 @@
 """Attention over paged and ragged KV caches, RoPE and cache writes."""
 
 from fi_attention._version import __version__
-from fi_attention.adapters.wrappers import (
+from fi_attention.adapters.block_sparse import BlockSparseAttentionWrapper
+from fi_attention.adapters.cascade import MultiLevelCascadeAttentionWrapper
+from fi_attention.adapters.decode import (
     BatchDecodeWithPagedKVCacheWrapper,
+    CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
+    fast_decode_plan,
+)
+from fi_attention.adapters.prefill import (
+    BatchAttentionWithAttentionSinkWrapper,
+    BatchPrefillCuteDSLWrapper,
     BatchPrefillWithPagedKVCacheWrapper,
     BatchPrefillWithRaggedKVCacheWrapper,
 )
+from fi_attention.bits import pack_segments, packbits, segment_packbits
 from fi_attention.gqa import attention
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
 from fi_attention.kv_cache import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
+from fi_attention.merge import merge_state, merge_state_in_place, merge_states
 from fi_attention.rope import apply_rope_with_cos_sin_cache, apply_rope_with_cos_sin_cache_inplace
 
 __all__ = [
     "Batch",
+    "BatchAttentionWithAttentionSinkWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchPrefillCuteDSLWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
+    "BlockSparseAttentionWrapper",
+    "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "Mask",
+    "MultiLevelCascadeAttentionWrapper",
     "__version__",
     "append_paged_kv_cache",
     "apply_rope_with_cos_sin_cache",
     "apply_rope_with_cos_sin_cache_inplace",
     "attention",
+    "fast_decode_plan",
     "get_batch_indices_positions",
     "get_seq_lens",
+    "merge_state",
+    "merge_state_in_place",
+    "merge_states",
+    "pack_segments",
+    "packbits",
+    "segment_packbits",
 ]

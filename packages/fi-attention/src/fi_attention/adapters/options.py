@@ -1,26 +1,24 @@
 """The scalar arguments of FlashInfer's attention calls: what they mean here, and which are refused."""
 
 import functools
+import math
 from numbers import Integral, Real
 from typing import NamedTuple
 
 import torch
 
-from fi_attention.gqa import MAX_HEAD_SIZE
-from fi_core.checks import FLOATS
+from fi_attention.gqa import MAX_HEAD_SIZE, ROW_DTYPES
+from fi_core.checks import FLOATS, FP8S
 
 DType = torch.dtype | str | None
+Scoring = tuple[bool, int, float, float | None]  # causal, window_left, logits_soft_cap and sm_scale
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 # Besides None, the value with which an unimplemented option asks for nothing.
 _OFF: dict[str, object] = {
     "args": (),
-    "batch_invariant": False,
-    "disable_split_kv": False,
-    "fixed_split_size": -1,
-    "logits_soft_cap": 0,
     "pos_encoding_mode": "NONE",
     "token_pos_in_items_len": 0,
+    "use_profiler": False,
     "window_left": -1,
     "window_right": 0,
 }
@@ -34,6 +32,12 @@ def refuse_unimplemented(**options: object) -> None:
             raise NotImplementedError(f"{name} is {got}, but only {_OFF.get(name)!r} is implemented")
 
 
+def refuse_rope(pos_encoding_mode: str, rope_scale: float | None, rope_theta: float | None, suffix: str = "") -> None:
+    if pos_encoding_mode != "NONE" or rope_scale is not None or rope_theta is not None:
+        options = {"pos_encoding_mode": pos_encoding_mode, "rope_scale": rope_scale, "rope_theta": rope_theta}
+        refuse_unimplemented(**{name + suffix: value for name, value in options.items() if value != "NONE"})
+
+
 def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}, but must be {' or '.join(map(repr, choices))}")
@@ -45,27 +49,52 @@ def as_float(name: str, value: object) -> float:
     return float(value)
 
 
-def as_count(name: str, value: object) -> int:
+def as_int(name: str, value: object) -> int:
     if not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be an int")
-    if (count := int(value)) < 1:
+    return int(value)
+
+
+def as_count(name: str, value: object) -> int:
+    if (count := as_int(name, value)) < 1:
         raise ValueError(f"{name} is {value}, but must be at least 1")
     return count
 
 
-def _as_dtype(name: str, value: DType, default: torch.dtype) -> torch.dtype:
+def as_cap(logits_soft_cap: object) -> float:
+    """0.0 when there is none."""
+    if not 0 <= (cap := 0.0 if logits_soft_cap is None else as_float("logits_soft_cap", logits_soft_cap)) < math.inf:
+        raise ValueError(f"logits_soft_cap is {cap}, but must be positive and finite, or 0 or None for no cap")
+    return cap
+
+
+def checked_scoring(causal: bool, window_left: object, logits_soft_cap: object, sm_scale: object) -> Scoring:
+    return (
+        bool(causal),
+        -1 if window_left is None else as_int("window_left", window_left),
+        as_cap(logits_soft_cap),
+        None if sm_scale is None else as_float("sm_scale", sm_scale),
+    )
+
+
+def fixes_splits(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
+    """Both of FlashInfer's ways to ask that a request's bits do not depend on its batch."""
+    return (fixed_split_size is not None and as_int("fixed_split_size", fixed_split_size) > 0) or bool(disable_split_kv)
+
+
+def as_dtype(name: str, value: DType, default: torch.dtype, choices: tuple[torch.dtype, ...]) -> torch.dtype:
     dtype = default if value is None else getattr(torch, value, None) if isinstance(value, str) else value
-    if dtype in _FP8:
-        raise NotImplementedError(f"{name} is {dtype}, but FP8 attention is not implemented")
-    if dtype not in FLOATS:
-        raise ValueError(f"{name} is {value!r}, but must be {' or '.join(map(str, FLOATS))}, or its name")
+    if dtype not in choices:
+        raise ValueError(f"{name} is {value!r}, but must be {' or '.join(map(str, choices))}, or its name")
     return dtype
 
 
 class Operands(NamedTuple):
     """What a plan expects of q, k and v. Shapes are token-major and leave out the first axis."""
 
-    dtype: torch.dtype
+    q_dtype: torch.dtype
+    kv_dtype: torch.dtype
+    out_dtype: torch.dtype
     q: tuple[int, ...]
     k: tuple[int, ...]
     v: tuple[int, ...]
@@ -73,22 +102,29 @@ class Operands(NamedTuple):
 
 @functools.lru_cache(typed=True)  # an engine repeats these arguments at every step
 def planned_operands(
-    q_data_type: DType, kv_data_type: DType, o_data_type: DType, num_qo_heads: int, num_kv_heads: int, **sizes: int
+    q_data_type: DType,
+    kv_data_type: DType,
+    o_data_type: DType,
+    num_qo_heads: int | None,
+    num_kv_heads: int | None,
+    **sizes: int | None,
 ) -> Operands:
     """`sizes` holds `head_dim`, or `head_dim_qk` and `head_dim_vo`; and `page_size` if the cache is paged."""
-    dtype = _as_dtype("q_data_type", q_data_type, torch.float16)
-    if (kv_dtype := _as_dtype("kv_data_type", kv_data_type, dtype)) != dtype:
-        raise ValueError(f"kv_data_type is {kv_dtype}, but must equal q_data_type, {dtype}")
-    if (out_dtype := _as_dtype("o_data_type", o_data_type, dtype)) != dtype:
-        raise NotImplementedError(f"o_data_type is {out_dtype}, but only q_data_type, {dtype}, is implemented")
+    dtype = as_dtype("q_data_type", q_data_type, torch.float16, ROW_DTYPES)
+    kv_dtype = as_dtype("kv_data_type", kv_data_type, dtype, FP8S if dtype in FP8S else (dtype, *FP8S))
+    if o_data_type is None and dtype not in FLOATS:
+        raise ValueError(f"o_data_type is None, but must be given when q_data_type is {dtype}")
+    out_dtype = as_dtype("o_data_type", o_data_type, dtype, ROW_DTYPES)
 
     heads, kv_heads = as_count("num_qo_heads", num_qo_heads), as_count("num_kv_heads", num_kv_heads)
     if heads % kv_heads:
         raise ValueError(f"num_qo_heads is {heads}, but must be a multiple of num_kv_heads, {kv_heads}")
-    sizes = {name: as_count(name, size) for name, size in sizes.items()}
-    page = (sizes.pop("page_size"),) if "page_size" in sizes else ()
-    for name, size in sizes.items():
+    page = (as_count("page_size", sizes.pop("page_size")),) if "page_size" in sizes else ()
+    if sizes.get("head_dim_vo") is None:
+        sizes.pop("head_dim_vo", None)
+    head_sizes = [as_count(name, size) for name, size in sizes.items()]
+    for name, size in zip(sizes, head_sizes, strict=True):
         if size > MAX_HEAD_SIZE:
             raise ValueError(f"{name} is {size}, but must be at most {MAX_HEAD_SIZE}")
-    qk_size, v_size = (sizes["head_dim"],) * 2 if "head_dim" in sizes else (sizes["head_dim_qk"], sizes["head_dim_vo"])
-    return Operands(dtype, (heads, qk_size), (*page, kv_heads, qk_size), (*page, kv_heads, v_size))
+    qk_size, v_size = head_sizes[0], head_sizes[-1]
+    return Operands(dtype, kv_dtype, out_dtype, (heads, qk_size), (*page, kv_heads, qk_size), (*page, kv_heads, v_size))

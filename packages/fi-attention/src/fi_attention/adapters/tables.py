@@ -48,7 +48,7 @@ def _check_rising(name: str, indptr: NDArray[Any]) -> None:
         raise ValueError(f"{name} falls from {indptr[at]} to {indptr[at + 1]} at request {at}, but must never fall")
 
 
-def _check_values(names: Names, host: HostTables, page_id_count: int, page_size: int) -> None:
+def _check_values(names: Names, host: HostTables, page_id_count: int, page_size: int, windowed: bool) -> None:
     if (q_indptr := host.get(Q_INDPTR)) is not None:
         if q_indptr[0]:
             raise ValueError(f"{names[Q_INDPTR]} starts at {q_indptr[0]}, but must start at 0")
@@ -62,7 +62,8 @@ def _check_values(names: Names, host: HostTables, page_id_count: int, page_size:
             f"{names[KV_INDPTR]} ends at {kv_indptr[-1]}, but must stay within the {page_id_count} entries "
             f"of {names[PAGE_IDS]}"
         )
-    if (page_ids := host.get(PAGE_IDS)) is not None:
+    # Engines free the pages that a window has left behind, so only the kernel knows which ids count.
+    if not windowed and (page_ids := host.get(PAGE_IDS)) is not None:
         owned = page_ids[kv_indptr[0] : kv_indptr[-1]]
         if len(owned) and owned[at := owned.argmin()] < 0:
             raise ValueError(f"{names[PAGE_IDS]}[{kv_indptr[0] + at}] is {owned[at]}, but must not be negative")
@@ -73,7 +74,7 @@ def _check_values(names: Names, host: HostTables, page_id_count: int, page_size:
             raise ValueError(f"{names[LAST_PAGE_LEN]}[{at}] is {last[at]}, but must be from 0 to {page_size}")
 
 
-def _upload(arrays: list[NDArray[Any]], device: torch.device) -> Sequence[torch.Tensor]:
+def upload(arrays: list[NDArray[Any]], device: torch.device) -> Sequence[torch.Tensor]:
     """One copy, from memory of our own: the caller may reuse the arrays at once, even pinned ones."""
     packed = np.concatenate(arrays)
     staged = torch.from_numpy(packed)
@@ -82,8 +83,10 @@ def _upload(arrays: list[NDArray[Any]], device: torch.device) -> Sequence[torch.
     return staged.to(device, non_blocking=True).split_with_sizes(list(map(len, arrays)))
 
 
-def load_batch(names: Names, tables: Tables, page_size: int, device: torch.device) -> tuple[Batch, int | None]:
-    """Check the tables, and copy those on the host to `device`. Also returns the query count, if the host has it."""
+def check_tables(
+    names: Names, tables: Tables, page_size: int, device: torch.device, buffers: Batch | None, windowed: bool
+) -> HostTables:
+    """Check all that can be checked without waiting, and that the tables fit any buffers. Returns those on the host."""
     lengths = _check_lengths(names, tables)
     host: HostTables = {}
     for role, table in enumerate(tables):
@@ -93,36 +96,60 @@ def load_batch(names: Names, tables: Tables, page_size: int, device: torch.devic
             host[role] = table.numpy()
         elif table.device != device:
             raise ValueError(f"{names[role]} is on {table.device}, but must be on the CPU or on {device}")
-    loaded = list(tables)
     if host:
-        _check_values(names, host, lengths[PAGE_IDS], page_size)
-        for role, table in zip(host, _upload(list(host.values()), device), strict=True):
+        _check_values(names, host, lengths[PAGE_IDS], page_size, windowed)
+    if buffers is not None:
+        if (requests := lengths[KV_INDPTR] - 1) != buffers.requests:
+            raise ValueError(
+                f"{names[KV_INDPTR]} has {requests} requests, but the graph's buffers fix them at {buffers.requests}"
+            )
+        if buffers.page_ids is not None and (count := lengths[PAGE_IDS]) > (room := buffers.page_ids.numel()):
+            raise ValueError(f"{names[PAGE_IDS]} has {count} entries, but the graph's buffer holds {room}")
+    return host
+
+
+def load_batch(tables: Tables, host: HostTables, device: torch.device) -> Batch:
+    """The batch of checked tables, with copies on `device` in place of those on the host."""
+    loaded: list[Any] = list(tables)
+    if host:
+        for role, table in zip(host, upload(list(host.values()), device), strict=True):
             loaded[role] = table
-    return Batch(lengths[KV_INDPTR] - 1, *loaded), int(host[Q_INDPTR][-1]) if Q_INDPTR in host else None
+    return Batch(loaded[KV_INDPTR].numel() - 1, *loaded)
+
+
+def shares_equally(q_indptr: NDArray[Any]) -> bool:
+    if len(q_indptr) < 2 or q_indptr[-1] != int(q_indptr[1]) * (len(q_indptr) - 1):
+        return False
+    return not np.count_nonzero(q_indptr[1:] - q_indptr[:-1] != q_indptr[1])
+
+
+def offsets_of(lengths: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def check_buffer(name: str, buffer: object, device: torch.device) -> None:
+    if buffer is None:
+        raise ValueError(f"{name} is None, but use_cuda_graph=True needs a tensor")
+    if isinstance(buffer, torch.Tensor) and buffer.device != device:
+        raise ValueError(f"{name} is on {buffer.device}, but must be on {device} with the workspace")
 
 
 def batch_of_buffers(names: Names, buffers: Tables, device: torch.device) -> Batch:
     """The batch that reads a graph-mode wrapper's buffers, whatever they come to hold."""
     for name, buffer in zip(names, buffers, strict=True):
-        if name and buffer is None:
-            raise ValueError(f"{name} is None, but use_cuda_graph=True needs a tensor")
-        if isinstance(buffer, torch.Tensor) and buffer.device != device:
-            raise ValueError(f"{name} is on {buffer.device}, but must be on {device} with the workspace")
+        if name:
+            check_buffer(name, buffer, device)
     return Batch(_check_lengths(names, buffers)[KV_INDPTR] - 1, *buffers)
 
 
-def fill_buffers(names: Names, buffers: Batch, batch: Batch) -> None:
-    """Copy `batch` into a graph-mode wrapper's buffers, or raise and copy nothing."""
-    if batch.requests != buffers.requests:
-        raise ValueError(
-            f"{names[KV_INDPTR]} has {batch.requests} requests, but the graph's buffers fix them at {buffers.requests}"
-        )
+def fill_buffer(buffer: torch.Tensor, table: torch.Tensor) -> None:
+    # Narrowing must not wrap a bad index into a good one.
+    buffer.copy_(table.clamp(-(2**31), 2**31 - 1) if table.itemsize > buffer.itemsize else table)
+
+
+def fill_buffers(buffers: Batch, batch: Batch) -> None:
     if batch.page_ids is not None and buffers.page_ids is not None:
-        count, room = batch.page_ids.numel(), buffers.page_ids.numel()
-        if count > room:
-            raise ValueError(f"{names[PAGE_IDS]} has {count} entries, but the graph's buffer holds {room}")
-        buffers = buffers._replace(page_ids=buffers.page_ids[:count])
+        buffers = buffers._replace(page_ids=buffers.page_ids[: batch.page_ids.numel()])
     for buffer, table in zip(buffers[1:], batch[1:], strict=True):
         if buffer is not None and table is not None:
-            # Narrowing must not wrap a bad index into a good one.
-            buffer.copy_(table.clamp(-(2**31), 2**31 - 1) if table.itemsize > buffer.itemsize else table)
+            fill_buffer(buffer, table)
