@@ -39,6 +39,20 @@ def _paged_prefill(make: Inputs) -> Bound:
     return partial(attention, make.normal(sum(_Q_LENS), _Q_HEADS, 128), cache[:, 0], cache[:, 1], batch, causal=True)
 
 
+def _fp8_cache(make: Inputs, example: Example) -> Bound:
+    call = example(make)
+    q, k, v, batch = call.args
+    k, v = ((4 * x).to(torch.float8_e4m3fn) for x in (k, v))
+    return partial(attention, q, k, v, batch, scale=128**-0.5 / 4, out_scale=1 / 4, **call.keywords)
+
+
+def _masked_prefill(make: Inputs) -> Bound:
+    sizes = [-(-q_len * kv_len // 8) for q_len, kv_len in zip(_Q_LENS, _KV_LENS, strict=True)]
+    mask = fi_attention.Mask.packed(make.permutation(sum(sizes)).to(torch.uint8), _indptr(make, sizes))
+    sinks = make.normal(_Q_HEADS, dtype=torch.float32)
+    return partial(attention, *_paged_prefill(make).args, window=500, mask=mask, soft_cap=30.0, sinks=sinks)
+
+
 def _ragged_prefill(make: Inputs, size: int, dtype: torch.dtype) -> Bound:
     q = make.normal(sum(_Q_LENS), _Q_HEADS, size, dtype=dtype)
     k, v = (make.normal(sum(_KV_LENS), _KV_HEADS, size, dtype=dtype) for _ in range(2))
@@ -89,9 +103,24 @@ def _append(make: Inputs) -> Bound:
     return partial(append, key, value, requests, positions, cache, page_ids, kv_indptr, last_page_len)
 
 
+def _state(make: Inputs, *rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return make.normal(*rows, _Q_HEADS, 128), make.normal(*rows, _Q_HEADS, dtype=torch.float32)
+
+
+def _merge_in_place(make: Inputs) -> Bound:
+    return partial(fi_attention.merge_state_in_place, *_state(make, 7), *_state(make, 7), make.normal(7) > 0)
+
+
+def _pack_segments(make: Inputs) -> Bound:
+    return partial(fi_attention.pack_segments, make.normal(20_000) > 0, _indptr(make, (13, 0, 19_000)), "little")
+
+
 EXAMPLES: dict[str, Example] = {
     "paged decode, skewed": _paged_decode,
     "paged prefill, size 128": _paged_prefill,
+    "paged decode, FP8 cache": partial(_fp8_cache, example=_paged_decode),
+    "paged prefill, FP8 cache": partial(_fp8_cache, example=_paged_prefill),
+    "paged prefill, mask, cap and sinks": _masked_prefill,
     "ragged prefill, size 64": partial(_ragged_prefill, size=64, dtype=torch.bfloat16),
     "ragged prefill, size 96, fp16": partial(_ragged_prefill, size=96, dtype=torch.float16),
     "decode wrapper, HND": _decode_wrapper,
@@ -101,4 +130,9 @@ EXAMPLES: dict[str, Example] = {
     "RoPE in place": partial(_rope, rotate=fi_attention.apply_rope_with_cos_sin_cache_inplace),
     "token positions": _locate_tokens,
     "cache append": _append,
+    "merge two states": lambda make: partial(fi_attention.merge_state, *_state(make, 7), *_state(make, 7)),
+    "merge in place": _merge_in_place,
+    "merge many states": lambda make: partial(fi_attention.merge_states, *_state(make, 7, 20)),
+    "pack bits": lambda make: partial(fi_attention.packbits, make.normal(20_000) > 0),
+    "pack segments": _pack_segments,
 }
