@@ -10,7 +10,7 @@ import torch
 from click.testing import CliRunner
 
 import fi_attention
-from fi_attention import Batch, attention
+from fi_attention import Batch, Mask, attention
 from fi_core import ops
 from fi_core.examples import Inputs
 from fi_core.observers import list_calls
@@ -19,6 +19,7 @@ from fi_trace.cli import main
 from runtime_support import EXAMPLES
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def consumer(module="data"):
@@ -66,6 +67,29 @@ def ragged(make, heads=(6, 2), sizes=(64, 64), batched=True, hnd=False, **option
     return partial(attention, q, k, v, batch, **options)
 
 
+def variant(make, example, dtypes=(BF16, BF16), mask=None, tensors=(), **options):
+    """`example` with other dtypes for q and the cache, the mask that `mask` makes, and the `tensors` named."""
+    call = example(make)
+    q, k, v, batch = call.args
+    sizes = {"sinks": q.shape[1], "scale": 1, "out_scale": 1}
+    options |= {name: make.normal(sizes[name], dtype=FP32).sigmoid() / 4 for name in tensors}
+    q, k, v = q.to(dtypes[0]), k.to(dtypes[1]), v.to(dtypes[1])
+    return partial(attention, q, k, v, batch, mask=mask and mask(make), **call.keywords | options)
+
+
+def packed_mask(make, indptr=None):
+    bits = (make.permutation(10) * 29).to(torch.uint8)
+    return Mask.packed(bits, indptr and make.indices(indptr))
+
+
+def tree_mask(make):
+    return Mask.tree(make.indices([1, 3, 1, 2, 129, 131]).to(torch.uint8)[:, None])
+
+
+def block_mask(make):
+    return Mask.blocks(4, make.indices([9, 5]), make.indices([7, 0]))
+
+
 def norm(make, *shape, fused=False, dtype=BF16, weight=None, **options):
     tensors = [make.normal(*shape, dtype=dtype) for _ in range(1 + fused)]
     function = ops.fused_add_rmsnorm if fused else ops.rmsnorm
@@ -110,6 +134,28 @@ NAMED = {
     "gqa_ragged_prefill_causal_h6_kv2_d64_hnd": partial(ragged, causal=True, hnd=True),
     "gqa_ragged_prefill_noncausal_h6_kv2_qk64_vo32_single": partial(ragged, sizes=(64, 32), batched=False),
     "mla_ragged_prefill_causal_h4_qk192_vo128": partial(ragged, heads=(4, 4), sizes=(192, 128), causal=True),
+    "gqa_paged_decode_h6_kv2_d64_ps4_window0": partial(paged, window=0),
+    "gqa_paged_decode_h6_kv2_d64_ps4_device_scale_device_out_scale_k_cache_fp8e5m2_v_cache_fp8e5m2": partial(
+        variant, example=paged, dtypes=(BF16, E5M2), tensors=("scale", "out_scale")
+    ),
+    "gqa_paged_decode_h6_kv2_d64_ps4_out_dtype_fp16": partial(paged, out_dtype=FP16),
+    "gqa_paged_prefill_noncausal_h6_kv2_d64_ps4_uniform_tree_mask_fp8e4m3fn_out_dtype_bf16": partial(
+        variant, example=partial(paged, rows=6), dtypes=(E4M3, E4M3), mask=tree_mask, out_dtype=BF16
+    ),
+    "gqa_paged_prefill_causal_h6_kv2_d64_ps4_packed_mask_mask_indptr_sinks_window5_soft_cap2p5": partial(
+        variant,
+        example=partial(paged, **PREFILL),
+        mask=partial(packed_mask, indptr=[1, 6, 6, 8]),
+        tensors=["sinks"],
+        window=5,
+        soft_cap=2.5,
+    ),
+    "gqa_ragged_prefill_noncausal_h6_kv2_d64_single_packed_mask_out_dtype_fp8e4m3fn": partial(
+        variant, example=partial(ragged, batched=False), mask=packed_mask, out_dtype=E4M3
+    ),
+    "gqa_ragged_prefill_noncausal_h6_kv2_d64_q_offsets_kv_offsets_block4_batch_invariant": partial(
+        variant, example=ragged, mask=block_mask, batch_invariant=True
+    ),
     "rmsnorm_h4096": lambda make: norm(make, 3, 4096, eps=1e-5),
     "rmsnorm_h4096_eps1e-06": lambda make: norm(make, 3, 4096),
     "rmsnorm_h128": lambda make: norm(make, 3, 128),

@@ -48,7 +48,7 @@ def bind(definition: Json, inputs: dict[str, Any], unused_outputs: Collection[st
             shape, dtype = shape_of(definition, declaration, axes), dtypes.named(declaration["dtype"])
             value = next(iter(tensors.values())).new_empty(shape, dtype=dtype)
         else:
-            arguments[name] = source.get("value")
+            arguments[name] = dtypes.named(source["dtype"]) if "dtype" in source else source.get("value")
             continue
         if "output" in source:
             outputs[source["output"]] = value

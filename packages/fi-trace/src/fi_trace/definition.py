@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from fi_core import Operator
 from fi_trace import dtypes
 from fi_trace.description import Description, Field
@@ -72,12 +74,16 @@ def _binding(description: Description, param: str) -> Json:
     if binding:
         return {key: value for key, value in binding.items() if value}
     value = description.settings[param]
+    if isinstance(value, torch.dtype):
+        return {"dtype": dtypes.name_of(value)}
     return {"ones_between": value.indptr} if isinstance(value, OnesBetween) else {"value": value}
 
 
 def _argument_text(binding: Json) -> str:
     if "ones_between" in binding:
         return f"torch.ones_like({binding['ones_between']}[1:])"
+    if "dtype" in binding:
+        return f"torch.{binding['dtype']}"
     if "input" not in binding:
         return literal(binding["value"])
     view = f".view(torch.{binding['view']})" if binding.get("view") else ""

@@ -63,7 +63,7 @@ def _evaluate(dataset: Dataset, workload: Workload, device: torch.device) -> Jso
 
     if wrong := [key for key, actual in call.outputs.items() if actual.shape != exact[key].shape]:
         return {"status": "INCORRECT_SHAPE", "log": f"the reference gives {wrong[0]} {tuple(exact[wrong[0]].shape)}"}
-    errors = [_errors(actual, exact[key]) for key, actual in call.outputs.items()]
+    errors = [_errors(actual, exact[key], _baseline(exact[key], inputs)) for key, actual in call.outputs.items()]
     ratio, absolute, relative = map(max, zip(*errors, strict=True))
     correctness = {"max_absolute_error": absolute, "max_relative_error": relative, "extra": {"error_ratio": ratio}}
     if not ratio <= 1:
@@ -77,10 +77,21 @@ def _evaluate(dataset: Dataset, workload: Workload, device: torch.device) -> Jso
     return {"status": "PASSED", "correctness": correctness, "performance": performance}
 
 
-def _errors(actual: torch.Tensor, exact: torch.Tensor) -> tuple[float, float, float]:
+def _baseline(exact: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor | None:
+    """A call that names a 16-bit dtype for its output gets a reference result that is already rounded.
+
+    The error of rounding cannot be measured then, so assume the typical one: a quarter step of the coarsest such dtype.
+    """
+    if exact.dtype not in (torch.bfloat16, torch.float16):
+        return None
+    has_bf16 = any(isinstance(x, torch.Tensor) and x.dtype is torch.bfloat16 for x in inputs.values())
+    return exact.float() * (1 + torch.finfo(torch.bfloat16 if has_bf16 else exact.dtype).eps / 4)
+
+
+def _errors(actual: torch.Tensor, exact: torch.Tensor, baseline: torch.Tensor | None) -> tuple[float, float, float]:
     """The error over what is allowed, the largest absolute error and the largest relative one, all finite for JSON."""
     if torch.equal(actual.to(exact.dtype), exact):  # spares a whole cache the arithmetic below
         return 0.0, 0.0, 0.0
     error = (actual.float() - exact.float()).abs().nan_to_num(0)
     relative = (error / exact.float().abs().clamp(min=1e-8)).nan_to_num(0)
-    return min(error_ratio(actual, exact), sys.float_info.max), float(error.max()), float(relative.max())
+    return min(error_ratio(actual, exact, baseline), sys.float_info.max), float(error.max()), float(relative.max())

@@ -20,6 +20,7 @@ _KINDS = {
     list: "a list",
     bool: "true or false",
 }
+_SOURCES = {"input", "output", "value", "dtype", "ones_between"}  # of an operator's argument
 _BLOCKS = {
     "PASSED": ("correctness", "performance"),
     "INCORRECT_NUMERICAL": ("correctness",),
@@ -140,13 +141,13 @@ def _check_binding(binding: Node, inputs: Collection[str], outputs: Collection[s
     unbound = {*inputs, *outputs}
     for argument in binding["arguments"].members().values():
         parts = argument.members()
-        argument.require(parts.keys() & {"input", "output", "value", "ones_between"}, "must say where it comes from")
+        argument.require(parts.keys() & _SOURCES, "must say where it comes from")
         for role, part in parts.items():
             if role == "transpose":
                 part.require([type(axis.value) for axis in part.elements()] == [int, int], "must be two axes")
             elif role == "value":
                 part.require(not isinstance(part.value, (list, dict)), "must be a number, text, a bool or null")
-            elif role == "view":
+            elif role in ("view", "dtype"):
                 part.of(str)
             else:
                 unbound.discard(part.among(outputs if role == "output" else inputs))

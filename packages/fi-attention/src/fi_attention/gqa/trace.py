@@ -1,5 +1,6 @@
 """The templates of attention. Only fi-trace loads this."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ _AXES: dict[str, Var | Const] = {
     "total_q": Var("Queries of all requests, with padding."),
     "total_kv": Var("Keys of all requests."),
     "max_num_pages": Var("The most pages that a request can have."),
+    "num_mask_bytes": Var("Bytes that hold the masks of all requests."),
+    "tree_bytes": Var("Bytes in a query's row of the mask."),
+    "one": Const("The only element of a scale.", ""),
     "num_qo_heads": Const("Query heads.", "h"),
     **CACHE_AXES,
 }
@@ -25,6 +29,26 @@ _TABLES = {
     "seq_lens": Tensor(["batch_size"], param="kv_lens", description="Each request's keys."),
 }
 _TOTALS = {"total_q": "qo_indptr", "total_kv": "kv_indptr", "num_kv_indices": "kv_indptr"}
+
+
+def _options(rows: str, mask_bits: torch.Tensor | None) -> dict[str, Tensor]:
+    """Each that a call gives adds its name to the definition's. Sinks are weights, so workloads do not store them."""
+    option = partial(Tensor, optional=True)
+    bits = partial(option, param="mask_bits", dtype="uint8", save=True)
+    scale = partial(option, ["one"], dtype="float32", save=True)
+    if mask_bits is not None and mask_bits.ndim == 2:
+        mask = {"tree_mask": bits([rows, "tree_bytes"], description="Which of its request's drafts a query sees.")}
+    else:
+        mask = {"packed_mask": bits(["num_mask_bytes"], description="A bit for each query and key, lowest first.")}
+    return {
+        "q_offsets": option(["batch_size"], description="The position of each request's first query."),
+        "kv_offsets": option(["batch_size"], description="The position of each request's first key."),
+        **mask,
+        "mask_indptr": option(["len_indptr"], description="The byte at which each request's mask begins."),
+        "sinks": option(["num_qo_heads"], dtype="float32", description="One more score, which has no value."),
+        "device_scale": scale(description="Multiplies sm_scale."),
+        "device_out_scale": scale(description="Multiplies the output."),
+    }
 
 
 def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, **given: Any) -> TraceTemplate:
@@ -43,6 +67,7 @@ def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, 
     is_mla = not is_paged and qk != vo and q.shape[1] == k.shape[1]
     op_type = "gqa_paged" if is_paged else "mla_ragged" if is_mla else "gqa_ragged"
     stage = "decode" if is_decode else "prefill_causal" if causal else "prefill_noncausal"
+    like = "q" if given["out_dtype"] is None else "out_dtype"
     forms = {
         "table": is_table,
         "single": requests is None,
@@ -56,15 +81,16 @@ def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, 
             "k_cache" if is_paged else "k": cache_tensor(k, qk, param="k", description="The keys."),
             "v_cache" if is_paged else "v": cache_tensor(v, vo, param="v", description="The values."),
             **tables,
+            **_options(rows[0], given["mask_bits"]),
             "sm_scale": Scalar(param="scale", description="Scales the scores; by default the head size to the -0.5."),
         },
         {
-            "output": Tensor([*rows, vo], param="out", dtype_from="q", description="0 for a row that sees no key."),
+            "output": Tensor([*rows, vo], param="out", dtype_from=like, description="0 for a row that sees no key."),
             "lse": Tensor(rows, dtype="float32", description="The log-sum-exp of the scores, in base 2."),
         },
         name_prefix=f"{op_type}_{stage}",
         name_suffixes=[*(form for form, holds in forms.items() if holds), *layout_suffixes(k, v)],
-        defaults={"out_scale": 1.0},
+        defaults={"out_scale": 1.0, "batch_invariant": False},
         fixed=fixed,
         constraints=[
             "num_qo_heads % num_kv_heads == 0",
