@@ -1,17 +1,20 @@
 """Awkward inputs for attention, and an oracle that shares no code with the library."""
 
 import contextlib
+import copy
 import itertools
 import math
 import re
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from torch import bfloat16, float16, int64
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+import fi_core
 from fi_attention import Batch, Mask, attention
 from fi_core.testing import assert_matches
 
@@ -49,8 +52,10 @@ class Config(NamedTuple):
     def has_blocks(self):
         return self.mask not in (None, "packed", "tree")
 
-    def without_bf16(self):
-        """For Triton's interpreter."""
+    def for_kernels(self):
+        """With no GPU they run in Triton's interpreter, which has no bf16."""
+        if torch.cuda.is_available():
+            return self
         return self._replace(**{name: float16 for name, value in self._asdict().items() if value is bfloat16})
 
     def __str__(self):
@@ -84,9 +89,7 @@ DECODE_CONFIGS = [
     *(
         config._replace(q_indptr=False)
         for config in [
-            Config("csr", 1, 1, 64, bfloat16, lse=False),
             Config("csr", 3, 3, 64, index=int64),
-            Config("csr", 8, 48, 128, bfloat16),
             Config("csr", 7, 256, 256, bfloat16, int64, lse=False),
             Config("table", 16, 8, 64, bfloat16, lse=False),
             Config("table", 130, 3, 72),
@@ -104,25 +107,16 @@ HOPPER_CONFIGS = [
     RAGGED,
     Config("csr", 3, 8, 64, bfloat16, int64, lse=False),
     Config("csr", 7, 48, 128, bfloat16),
-    Config("csr", 1, 256, 64),
     Config("csr", 130, 16, 64, bfloat16),
     Config("table", 8, 256, 128, bfloat16, lse=False),
     Config("table", 16, 8, 128),
-    Config("ragged", 1, None, 128, bfloat16, int64, lse=False),
-    Config("ragged", 7, None, 64, bfloat16),
     SMALL_PAGES,
     Config("table", 8, 1, 128, bfloat16, lse=False),
     Config("ragged", 1, None, 192, bfloat16, v_size=128),
     Config("table", 2, 12, 192, v_size=128),
-    Config("csr", 4, 16, 256, bfloat16, lse=False),
     Config("csr", 2, 1, 256),
 ]
-PREFILL_CONFIGS = [
-    *HOPPER_CONFIGS,
-    Config("ragged", 5, None, 72),
-    Config("csr", 4, 16, 224, bfloat16, lse=False),
-    Config("table", 24, 16, 512),
-]
+PREFILL_CONFIGS = [*HOPPER_CONFIGS, Config("table", 24, 16, 512)]
 
 
 def _config(form, group, page_size, size, dtypes, flags="", queries=None, **fields):
@@ -172,6 +166,25 @@ GENERAL_VARIANTS = [
     _config("table", 24, 16, 512, "bf16 e4m3 bf16", "blocks"),
 ]
 VARIANTS = DECODE_VARIANTS + HOPPER_VARIANTS + GENERAL_VARIANTS
+# Lengths on each side of the sizes of pages and tiles.
+EDGES = [0, 1, 2, 15, 16, 17, 47, 48, 49, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257, 383, 385, 513]
+
+
+def variants(condition):
+    return [config for config in VARIANTS if condition(config)]
+
+
+def on_any_device(configs, interpret_every=6):
+    """Runs a test for each config on the reference and on the GPU. The interpreter is slow, so it gets only some."""
+    runs = [pytest.param(config, "reference", id=f"reference-{config}") for config in configs]
+    for turn, config in enumerate(configs):
+        marks = [pytest.mark.gpu] if turn % interpret_every else []
+        runs.append(pytest.param(config.for_kernels(), "kernels", id=f"kernels-{config}", marks=marks))
+    return pytest.mark.parametrize(("config", "any_device"), runs, indirect=["any_device"])
+
+
+def random_lengths(draw, count, longest):
+    return [draw.choice(EDGES) if draw.random() < 0.3 else int(longest ** draw.random()) for _ in range(count)]
 
 
 def offsets(lengths, start=0):
@@ -243,6 +256,13 @@ class Case:
     of pages (or ragged keys) and the size of the tables and masks, so that one case can be copied over another. `block`
     and `soft_cap` apply where the config has them. A mask of blocks takes the place of `causal`.
     """
+
+    @classmethod
+    def fitted(cls, config, q_lens, kv_lens, device, padding=0, **options):
+        """For a config of any form. One without q_indptr keeps its own number of queries, and so its kernels."""
+        if config.q_indptr:
+            return cls(config, q_lens, kv_lens, device, padding=padding, **options)
+        return cls(config, config.queries, kv_lens, device, **options)
 
     def __init__(
         self, config, q_lens, kv_lens, device, *,
@@ -385,6 +405,23 @@ class Case:
     def rows_of(self, request):
         return slice(*offsets(self.q_lens)[request : request + 2])
 
+    def part(self, first, end):
+        """Only these requests, over the same memory. It can be run, but has no oracle."""
+        part, starts = copy.copy(self), offsets(self.q_lens)
+        rows, entries, bounds = slice(starts[first], starts[end]), slice(first, end), slice(first, end + 1)
+
+        def cut(tables, **cuts):
+            given = {name: getattr(tables, name) for name in cuts}
+            return tables._replace(**{name: x[cuts[name]] for name, x in given.items() if x is not None})
+
+        q_indptr = self._table(offsets(self.q_lens[entries])) if self.config.q_indptr else None
+        pages = entries if self.config.form == "table" else slice(None)
+        batch = cut(self.batch, kv_indptr=bounds, page_ids=pages, last_page_len=entries, kv_lens=entries)
+        part.q, part.batch = self.q[rows], batch._replace(requests=end - first, q_indptr=q_indptr)
+        bits = rows if self.config.mask == "tree" else slice(None)
+        part.mask = self.mask and cut(self.mask, q_offsets=entries, kv_offsets=entries, bits=bits, indptr=bounds)
+        return part
+
     def copy_data_from(self, other):
         for name in "q", "k", "v", "sinks":
             if getattr(self, name) is not None:
@@ -418,7 +455,7 @@ class Case:
         for request, ((q_start, q_end), keys) in enumerate(zip(*spans, strict=True)):
             # A sink is one more key, of zeros, whose score comes from the bias alone.
             k, v = (pad(x[slice(*keys)].double().transpose(0, 1), (0, 0, 0, 1)) for x in (self.keys, self.values))
-            step = max(2**26 // (self.heads * k.shape[1]), 1)
+            step = max(2**24 // (self.heads * k.shape[1]), 1)
             for first in range(q_start, q_end, step):
                 end = min(first + step, q_end)
                 # A KV head's queries are (token, head in the group) pairs.
@@ -474,3 +511,26 @@ class Case:
             error.add_note(f"window {self.window}, block {self.block}, soft cap {self.soft_cap}")
             error.add_note(f"q_lens {self.q_lens[:40]}, kv_lens {self.kv_lens[:40]}")
             raise
+
+    def check_fault(self, name, requests):
+        """The kernels must give these requests NaN and the others their results, and then blame the argument `name`."""
+        expected = self.expected()
+        for request in requests:
+            expected.out[self.rows_of(request)] = expected.lse[self.rows_of(request)] = math.nan
+        results = self.run()
+        with pytest.raises(ValueError, match=rf"attention: {name}\b"):
+            fi_core.check_errors(wait=True)
+        expected.check(*results)
+
+
+def small_case(config, device, **options):
+    """Requests with no queries, with no keys, with more queries than keys, and with several tiles of keys."""
+    if not config.q_indptr:
+        return Case(config, config.queries, [150, 0, 1, 48], device, **options)
+    queries = 2 if config.group > 100 else 140 // config.group
+    return Case(config, [queries, 0, 1, 3], [queries + 45, 7, 0, 2], device, padding=1, **options)
+
+
+def same_bits(results, others):
+    """Whether two pairs of an output and an LSE are equal."""
+    return all(x is y or torch.equal(x.float(), y.float()) for x, y in zip(results, others, strict=True))

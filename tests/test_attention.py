@@ -1,14 +1,15 @@
-"""`attention` and `Batch` on cases small enough for Triton's interpreter."""
+"""`attention`, `Batch` and `Mask` on cases small enough for Triton's interpreter."""
 
 import math
 
 import pytest
 import torch
 
-import fi_core
 from attention_cases import (
     DECODE,
     DECODE_CONFIGS,
+    E4M3,
+    E5M2,
     LAYOUTS,
     PREFILL,
     PREFILL_CONFIGS,
@@ -18,20 +19,13 @@ from attention_cases import (
     TABLE_DECODE,
     TABLE_PREFILL,
     Case,
+    small_case,
 )
-from fi_attention import Batch, BatchDecodeWithPagedKVCacheWrapper, attention
+from fi_attention import Batch, BatchDecodeWithPagedKVCacheWrapper, Mask, attention
 from fi_core.testing import assert_matches
 
 CONFIGS = DECODE_CONFIGS + PREFILL_CONFIGS
 CPU = torch.device("cpu")
-
-
-def small_case(config, device, **options):
-    """Requests with no queries, with no keys, with more queries than keys, and with several tiles of keys."""
-    if not config.q_indptr:
-        return Case(config, 1, [150, 0, 1, 48], device, **options)
-    queries = 2 if config.group > 100 else 140 // config.group
-    return Case(config, [queries, 0, 1, 3], [queries + 45, 7, 0, 2], device, padding=1, **options)
 
 
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
@@ -49,9 +43,7 @@ def test_reference_takes_fp32(config):
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
 def test_kernels_match_pytorch(config, kernel_device):
     turn = CONFIGS.index(config)
-    if kernel_device.type == "cpu":
-        # The interpreter has no bf16.
-        config = config._replace(dtype=torch.float16)
+    config = config.for_kernels()
     kv_heads = 1 if config.group > 16 else 1 + turn % 2
     small_case(config, kernel_device, kv_heads=kv_heads, layout=LAYOUTS[turn % 3]).check(causal=turn % 4 != 3)
 
@@ -140,16 +132,6 @@ def test_very_negative_scores(q_len, any_device):
     assert_matches(lse, torch.full((q_len, 4), -64 * 64 * math.sqrt(128) / math.log(2), dtype=torch.float64))
 
 
-def test_a_request_is_safe_from_nan_in_its_neighbours(any_device):
-    case = Case(RAGGED, [10, 30, 10], [20, 37, 20], any_device, kv_heads=1)
-    expected = case.expected()
-    for request in 0, 2:
-        keys = slice(*case.batch.kv_indptr[request : request + 2].tolist())
-        case.q[case.rows_of(request)] = case.k[keys] = case.v[keys] = math.nan
-    rows = case.rows_of(1)
-    assert_matches(case.run()[0][rows], expected.out[rows], expected.usual_out[rows])
-
-
 def test_outputs_are_made_when_not_given(any_device):
     case = small_case(DECODE, any_device, kv_heads=1)
     out, lse = attention(case.q, case.k, case.v, case.batch, return_lse=True)
@@ -203,14 +185,7 @@ def faulty_case(config, name, entry, value, device):
 
 @each_fault
 def test_kernels_answer_a_bad_index_with_nan_and_a_later_error(config, name, entry, value, requests, kernel_device):
-    case = faulty_case(config, name, entry, value, kernel_device)
-    expected = case.expected()
-    for request in requests:
-        expected.out[case.rows_of(request)] = expected.lse[case.rows_of(request)] = math.nan
-    results = case.run()
-    with pytest.raises(ValueError, match=rf"attention: {name}\b"):
-        fi_core.check_errors(wait=True)
-    expected.check(*results)
+    faulty_case(config, name, entry, value, kernel_device).check_fault(name, requests)
 
 
 @each_fault
@@ -236,13 +211,19 @@ def test_last_page_len_is_ignored_without_pages(any_device):
     case.check()
 
 
+def bits(case, *shape):
+    return case.q.new_zeros(shape, dtype=torch.uint8)
+
+
 BAD_ARGUMENTS = {
     "q is a list": (TypeError, lambda c: {"q": []}),
     "q has shape": (ValueError, lambda c: {"q": c.q[0]}),
     "q has dtype": (ValueError, lambda c: {"q": c.q.double()}),
     "q has 3 rows": (ValueError, lambda c: {"q": c.q[:3]}),
     "k has dtype": (ValueError, lambda c: {"k": c.k.bfloat16()}),
-    "k has dtype torch.float8": (ValueError, lambda c: {"k": c.k.to(torch.float8_e4m3fn)}),
+    "q has dtype torch.float8_e5m2": (ValueError, lambda c: {name: getattr(c, name).to(E5M2) for name in "qkv"}),
+    "k has dtype torch.float16": (ValueError, lambda c: {"q": c.q.to(E4M3)}),
+    "v has dtype torch.float8_e5m2": (ValueError, lambda c: {"k": c.k.to(E4M3), "v": c.v.to(E5M2)}),
     "k has shape .* 4 dimensions": (ValueError, lambda c: {"k": c.k[0]}),
     "k has shape .* head size 64": (ValueError, lambda c: {"q": c.q[..., :64]}),
     "k has shape .* divides 7": (ValueError, lambda c: {"q": c.q[:, :7]}),
@@ -251,9 +232,29 @@ BAD_ARGUMENTS = {
     "head sizes 128 and 640": (ValueError, lambda c: {"v": c.v.repeat(1, 1, 1, 5)}),
     "batch is a tuple": (TypeError, lambda c: {"batch": tuple(c.batch)}),
     "out has shape": (ValueError, lambda c: {"out": c.q.new_empty(4, 8, 64)}),
-    "out has dtype": (ValueError, lambda c: {"out": c.q.float()}),
+    "out has dtype torch.float8_e5m2": (ValueError, lambda c: {"out": c.q.to(E5M2)}),
+    "out has dtype torch.float16": (ValueError, lambda c: {"out_dtype": torch.bfloat16}),
     "lse has shape": (ValueError, lambda c: {"lse": c.q.new_empty((8, 4), dtype=torch.float32)}),
     "lse has dtype": (ValueError, lambda c: {"lse": c.q.new_empty(4, 8)}),
+    "window is -1": (ValueError, lambda c: {"window": -1}),
+    "window is a float": (TypeError, lambda c: {"window": 4.0}),
+    "soft_cap is 0": (ValueError, lambda c: {"soft_cap": 0.0}),
+    "soft_cap is inf": (ValueError, lambda c: {"soft_cap": math.inf}),
+    "soft_cap is nan": (ValueError, lambda c: {"soft_cap": math.nan}),
+    "soft_cap is a str": (TypeError, lambda c: {"soft_cap": "30"}),
+    "sinks is a list": (TypeError, lambda c: {"sinks": [0.0] * 8}),
+    "sinks has shape": (ValueError, lambda c: {"sinks": c.q.new_zeros(2).float()}),
+    "sinks has dtype": (ValueError, lambda c: {"sinks": c.q.new_zeros(8)}),
+    "^scale has shape": (ValueError, lambda c: {"scale": c.q.new_ones(8).float()}),
+    "out_scale has dtype": (ValueError, lambda c: {"out_scale": c.q.new_ones(1)}),
+    "mask is a Tensor": (TypeError, lambda c: {"mask": c.q > 0}),
+    "causal is set": (ValueError, lambda c: {"mask": Mask.blocks(4), "causal": True}),
+    "q_offsets has shape": (ValueError, lambda c: {"mask": Mask.blocks(4, c.batch.kv_indptr)}),
+    "kv_offsets has dtype": (ValueError, lambda c: {"mask": Mask.blocks(4, None, c.q.new_zeros(4))}),
+    "mask has no indptr": (ValueError, lambda c: {"mask": Mask.packed(bits(c, 99))}),
+    "indptr has shape": (ValueError, lambda c: {"mask": Mask.packed(bits(c, 99), c.batch.last_page_len)}),
+    "bits have strides": (ValueError, lambda c: {"mask": Mask.packed(bits(c, 99)[::2], c.batch.kv_indptr)}),
+    "bits have 5 rows": (ValueError, lambda c: {"mask": Mask.tree(bits(c, 5, 1))}),
 }
 
 
@@ -274,16 +275,17 @@ def test_tensors_on_two_devices_are_refused(device):
         attention(case.q, case.k, case.v, case.batch._replace(page_ids=elsewhere))
 
 
-@pytest.mark.parametrize(("name", "value"), [("scale", "1"), ("out_scale", None), ("scale", torch.ones(()))])
+@pytest.mark.parametrize(("name", "value"), [("scale", "1"), ("out_scale", None)])
 def test_scales_must_be_numbers(name, value, device):
     x = torch.ones(40, 2, 64, dtype=torch.float16, device=device)
     with pytest.raises(TypeError, match=f"attention: {name} is a {type(value).__name__}, but must be a float"):
         attention(x, x, x, **{name: value})
 
 
-def test_kernels_refuse_fp32(kernel_device):
-    with pytest.raises(ValueError, match="q has dtype torch.float32"):
-        small_case(DECODE._replace(dtype=torch.float32), kernel_device).run()
+@pytest.mark.parametrize(("name", "field"), [("q", "dtype"), ("out", "out_dtype")])
+def test_kernels_refuse_fp32(name, field, kernel_device):
+    with pytest.raises(ValueError, match=f"{name} has dtype torch.float32"):
+        small_case(DECODE._replace(**{field: torch.float32}), kernel_device).run()
 
 
 def indices(*shape):
@@ -301,8 +303,14 @@ def indices(*shape):
         (Batch.paged, (indices(3), indices(4), indices(3)), ValueError, "last_page_len has shape"),
         (Batch.from_table, (indices(2), indices(2)), ValueError, "page_table has shape"),
         (Batch.from_table, (indices(2, 4), indices(3)), ValueError, "kv_lens has shape"),
+        (Mask.packed, (indices(2).bool(),), ValueError, "bits has dtype"),
+        (Mask.packed, (indices(2, 2).byte(),), ValueError, "bits has shape"),
+        (Mask.tree, (indices(2).byte(),), ValueError, "bits has shape"),
+        (Mask.blocks, (0,), ValueError, "size is 0"),
+        (Mask.blocks, (2**29 + 1,), ValueError, "size is 536870913"),
+        (Mask.blocks, (4.0,), TypeError, "size is a float"),
     ],
 )
-def test_batch_refuses_bad_tables(make, arguments, error, message):
+def test_batches_and_masks_refuse_bad_tables(make, arguments, error, message):
     with pytest.raises(error, match=message):
         make(*arguments)

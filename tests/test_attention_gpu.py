@@ -10,7 +10,10 @@ import fi_core
 from attention_cases import (
     DECODE,
     DECODE_CONFIGS,
+    DECODE_VARIANTS,
+    EDGES,
     HOPPER_CONFIGS,
+    HOPPER_VARIANTS,
     LAYOUTS,
     PREFILL,
     PREFILL_CONFIGS,
@@ -18,18 +21,17 @@ from attention_cases import (
     SMALL_PAGES,
     TABLE_DECODE,
     TABLE_PREFILL,
+    VARIANTS,
     Case,
+    random_lengths,
+    same_bits,
+    variants,
 )
-from fi_attention import attention
+from fi_attention import Mask, attention
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
-# Lengths on each side of the sizes of pages and tiles.
-EDGES = [0, 1, 2, 15, 16, 17, 47, 48, 49, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257, 383, 385, 513]
-
-
-def random_lengths(draw, count, longest):
-    return [draw.choice(EDGES) if draw.random() < 0.3 else int(longest ** draw.random()) for _ in range(count)]
+SOFT_CAPS, BLOCKS = (3.0, 50.0, 0.5), (4, 32, 3, 256, 1000)
 
 
 def prefill_patterns(seed):
@@ -70,6 +72,18 @@ def test_prefill(config):
         case = Case(config, *lengths, CUDA, layout=LAYOUTS[turn % 3], **options)
         case.check(causal=True)
         case.check(causal=False, scale=0.05, out_scale=1.5)
+
+
+@pytest.mark.parametrize("config", [*VARIANTS, DECODE, TABLE_DECODE, PREFILL, RAGGED, SMALL_PAGES], ids=str)
+def test_options(config):
+    seed = str(config)
+    draw = random.Random(seed)
+    for lengths in prefill_patterns(seed) if config.q_indptr else ((None, x) for x in decode_patterns(seed)):
+        # Without a window, the configs that have no option are tested above.
+        window = draw.choice([0, 15, 128, 333, 4095, *[None] * (5 * (config in VARIANTS))])
+        options = {"window": window, "block": draw.choice(BLOCKS), "soft_cap": draw.choice(SOFT_CAPS)}
+        options |= {"kv_heads": draw.randint(1, 4), "padding": draw.choice([0, 3, 200]), "layout": draw.choice(LAYOUTS)}
+        Case.fitted(config, *lengths, CUDA, **options).check(causal=draw.random() < 0.5, out_scale=1.5)
 
 
 @pytest.mark.parametrize("q_len", [2, 4, 16, 17, 300])
@@ -118,7 +132,7 @@ def test_expanded_inputs(q_len, axis):
 
 def skewed_case(config, **options):
     """Its long request is split by keys and merged."""
-    return Case(config, [60, 200, 1] if config.q_indptr else 1, [20_000, 200, 900], CUDA, **options)
+    return Case.fitted(config, [60, 200, 1], [20_000, 200, 900], CUDA, **options)
 
 
 @pytest.mark.parametrize("config", [DECODE, PREFILL, RAGGED, SMALL_PAGES], ids=str)
@@ -129,16 +143,18 @@ def test_same_bits_on_every_call(config):
     assert all(torch.equal(out, first[0]) and torch.equal(lse, first[1]) for out, lse in others)
 
 
+@pytest.mark.parametrize("config", VARIANTS, ids=str)
+def test_options_give_the_same_bits_on_every_call(config):
+    case = skewed_case(config, window=9000)
+    first, *others = [case.run(causal=True) for _ in range(8)]
+    assert all(same_bits(first, other) for other in others)
+
+
 @pytest.mark.parametrize("config", [DECODE, PREFILL, SMALL_PAGES], ids=str)
 def test_a_bad_page_in_one_split_spoils_only_its_request(config):
     case = skewed_case(config)
     case.batch.page_ids[15_000 // config.page_size] = len(case.k)
-    expected = case.expected()
-    expected.out[case.rows_of(0)] = expected.lse[case.rows_of(0)] = math.nan
-    results = case.run()
-    with pytest.raises(ValueError, match="attention: page_ids"):
-        fi_core.check_errors(wait=True)
-    expected.check(*results)
+    case.check_fault("page_ids", [0])
 
 
 def attention_kernel_of(case, **options):
@@ -160,6 +176,13 @@ def test_the_hopper_kernel_serves_its_shapes(config):
     for layout in LAYOUTS:
         case = Case(config, [200, 90], [200, 400], CUDA, layout=layout)
         assert attention_kernel_of(case, causal=True) == ("PrefillAttention" if config in HOPPER_CONFIGS else "attend")
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("config", DECODE_VARIANTS + HOPPER_VARIANTS, ids=str)
+def test_no_option_leaves_the_hopper_kernels(config):
+    case = Case.fitted(config, [200, 90], [200, 400], CUDA, window=100)
+    assert attention_kernel_of(case) == ("DecodeAttention" if config in DECODE_VARIANTS else "PrefillAttention")
 
 
 @pytest.mark.usefixtures("hopper")
@@ -207,30 +230,68 @@ def test_calls_on_several_streams_overlap_safely(config):
     assert all(torch.equal(*pair) for pair in results)
 
 
-@pytest.mark.parametrize("config", [DECODE, TABLE_DECODE, PREFILL, TABLE_PREFILL, RAGGED, SMALL_PAGES], ids=str)
-def test_one_graph_serves_any_lengths(config):
+@pytest.mark.parametrize(
+    "config", [DECODE, TABLE_DECODE, PREFILL, TABLE_PREFILL, RAGGED, SMALL_PAGES, *variants(lambda c: c.lse)], ids=str
+)
+def test_one_graph_serves_any_lengths_masks_sinks_and_device_scales(config):
     def case_of(q_lens, kv_lens):
-        room = 30_000 // (config.page_size or 1)
-        if not config.q_indptr:
-            return Case(config, 1, kv_lens, CUDA, room=room)
-        return Case(config, q_lens, kv_lens, CUDA, room=room, padding=600 - sum(q_lens))
+        options = {"room": 30_000 // (config.page_size or 1), "window": 1500 if config.sinks else None}
+        return Case.fitted(config, q_lens, kv_lens, CUDA, padding=600 - sum(q_lens), **options)
 
     case = case_of([5, 5, 5, 5], [5, 5, 5, 5])
     case.check(causal=True)
-    graph = torch.cuda.CUDAGraph()
+    graph, options = torch.cuda.CUDAGraph(), case.options(causal=True)
     with torch.cuda.graph(graph):
-        results = attention(case.q, case.k, case.v, case.batch, causal=True, return_lse=True)
-    for lengths in [
-        ([40, 1, 0, 9], [25_000, 3, 70, 0]),
-        ([150, 150, 150, 150], [150, 2000, 151, 7]),
-        ([0, 0, 0, 0], [0, 0, 0, 0]),
-        ([1, 1, 597, 1], [6000, 6000, 6000, 6000]),
+        results = attention(case.q, case.k, case.v, case.batch, return_lse=True, **options)
+    for *lengths, scale in [
+        ([40, 1, 0, 9], [25_000, 3, 70, 0], 0.05),
+        ([150, 150, 150, 150], [150, 2000, 151, 7], -0.1),
+        ([0, 0, 0, 0], [0, 0, 0, 0], 1.0),
+        ([1, 1, 597, 1], [6000, 6000, 6000, 6000], 0.125),
     ]:
-        later = case_of(*lengths)
+        later, scales = case_of(*lengths), {}
         case.copy_data_from(later)
         case.copy_tables_from(later)
+        if config.device_scales:
+            scales = {"scale": scale, "out_scale": 1 + scale}
+            case.scales.copy_(torch.tensor([*scales.values()]))
         graph.replay()
-        later.expected(causal=True).check(*results)
+        later.expected(causal=True, **scales).check(*results)
+
+
+@pytest.mark.parametrize("config", [DECODE, PREFILL, *VARIANTS[::4], *variants(lambda c: c.v_size)], ids=str)
+def test_a_large_batch_needs_under_64_mb(config):
+    """A gathered or widened copy of the cache would take more, as would a mask with a byte for each bit."""
+    lengths = ([2100] * 16, [2100] * 15 + [40_000]) if config.q_indptr else (None, [30] * 2000 + [40_000])
+    case = Case.fitted(config, *lengths, CUDA, kv_heads=max(8 * 128 // max(config.size, config.group * 32), 1))
+    out = case.q.new_empty((*case.q.shape[:2], case.v_size), dtype=case.out_dtype)
+    lse = case.q.new_empty(case.q.shape[:2], dtype=torch.float32) if config.lse else None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    attention(case.q, case.k, case.v, case.batch, out=out, lse=lse, **case.options())
+    assert torch.cuda.max_memory_allocated() - before < 64e6
+
+
+@pytest.mark.parametrize("config", variants(lambda c: c.mask == "packed"), ids=str)
+def test_masks_that_start_past_32_bits(config):
+    case, start = skewed_case(config), (2**31 if config.index is torch.int64 else 2**29) + 1
+    bits = case.mask.bits.new_empty(start + len(case.mask.bits))
+    bits[start:] = case.mask.bits
+    case.mask = Mask.packed(bits, case.mask.indptr + start)
+    case.check()
+
+
+@pytest.mark.parametrize("config", variants(lambda c: c.mask == "packed" and c.q_indptr), ids=str)
+def test_one_requests_mask_longer_than_31_bits(config):
+    """Only the last rows are checked. With no causal rule, the rows before them change nothing."""
+    earlier, kv_len = 16_400, 131_101
+    case = Case(config, [40], [kv_len], CUDA, kv_heads=1)
+    expected, (start, end) = case.expected(), case.mask.indptr.tolist()
+    case.q = torch.cat([case.q.new_zeros(earlier, *case.q.shape[1:]), case.q])
+    case.batch.q_indptr[1] += earlier
+    bits = torch.cat([case.mask.bits.new_zeros(earlier * kv_len // 8), case.mask.bits[start:end]])
+    case.mask = Mask.packed(bits, case.mask.indptr.new_tensor([0, len(bits)]))
+    expected.check(*(result[earlier:] for result in case.run()))
 
 
 def spread(tensor):
