@@ -77,7 +77,8 @@ class _Interpreter(Gpu):
             shape = tuple(
                 size if fixed is None else tl.constexpr(fixed) for fixed, size in zip(kind.shape, wanted, strict=True)
             )
-            return Tensor(value, shape, value.stride())
+            # As on the oldest GPUs: the interpreter does not round to e4m3 as newer ones do.
+            return Tensor(value.view(torch.uint8) if kind.dtype == "float8_e4m3fn" else value, shape, value.stride())
 
         kernel = getattr(importlib.import_module(spec.module), spec.name)
         pairs = zip(spec.arguments.values(), arguments, strict=True)

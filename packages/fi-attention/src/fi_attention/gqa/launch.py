@@ -3,7 +3,7 @@
 import functools
 import math
 import secrets
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,20 +29,15 @@ class _Decode(NamedTuple):
 
 @functools.lru_cache(4096)  # spares every layer after the first this arithmetic
 def _describe(
-    card: Card,
-    dtype: torch.dtype,
-    q_shape: torch.Size,
-    v_shape: torch.Size,
-    requests: int,
-    wants_lse: bool,
-    *index_dtypes: torch.dtype | None,
+    card: Card, q_shape: torch.Size, v_shape: torch.Size, requests: int, *kinds: Any
 ) -> tuple[specs.Layer, _Decode | None]:
-    if dtype is torch.float32:
-        raise ValueError("q has dtype torch.float32, but on a GPU it needs torch.bfloat16 or torch.float16")
+    """`kinds` are the fields of a `Layer` from `q` on."""
     (tokens, q_heads, qk_size), (*slots, heads, v_size) = q_shape, v_shape
-    page_size = slots[1] if len(slots) == 2 else None
-    layer = specs.Layer(card, dtype, qk_size, v_size, q_heads // heads, page_size, wants_lse, *index_dtypes)
-    if layer.q_indptr or tokens * layer.full_group > specs.FEW_ROWS * requests:
+    layer = specs.Layer(card, qk_size, v_size, q_heads // heads, slots[1] if len(slots) == 2 else None, *kinds)
+    for name, dtype in ("q", layer.q), ("out", layer.out):
+        if dtype is torch.float32:
+            raise ValueError(f"{name} has dtype torch.float32, but on a GPU it needs 16 bits or torch.float8_e4m3fn")
+    if tokens * layer.full_group > specs.FEW_ROWS * requests:
         return layer, None
     rows = 8 if tokens * layer.full_group <= 8 * requests else specs.FEW_ROWS
     spec, blocks = specs.hopper_decode(layer, rows), max(card.sm_count // heads, 1)
@@ -82,17 +77,24 @@ def attention(
         return
     requests = kv_lens.numel() if kv_lens is not None else 1 if kv_indptr is None else kv_indptr.numel() - 1
     layer, decode = _describe(
-        gpu.card, q.dtype, q_shape, v_shape, requests, lse is not None,
+        gpu.card, q_shape, v_shape, requests, q.dtype, k.dtype, out.dtype, lse is not None,
         None if q_indptr is None else q_indptr.dtype,
         None if kv_indptr is None else kv_indptr.dtype,
         None if page_ids is None else page_ids.dtype,
         None if last_page_len is None else last_page_len.dtype,
         None if kv_lens is None else kv_lens.dtype,
+        None if q_offsets is None else q_offsets.dtype,
+        None if kv_offsets is None else kv_offsets.dtype,
+        None if mask_indptr is None else mask_indptr.dtype,
+        None if mask_bits is None else mask_bits.ndim,
+        soft_cap is not None, sinks is not None, device_scale is not None, device_out_scale is not None,
     )  # fmt: skip
-    errors, scale = gpu.error_record("attention"), scale * _LOG2_E
-    if decode and gpu.try_launch(
-        decode.spec, decode.grid, q, k, v, kv_indptr, page_ids, last_page_len, kv_lens, out, lse,
-        gpu.scratch(q, decode.scratch_size), errors, scale, out_scale, _STAMP, int(causal), requests,
+    errors, scale, soft_cap = gpu.error_record("attention"), scale * _LOG2_E, soft_cap and soft_cap * _LOG2_E
+    block, window = 1 if causal else block or 0, -1 if window is None else window
+    if decode and not batch_invariant and gpu.try_launch(
+        decode.spec, decode.grid, q, k, v, kv_indptr, page_ids, last_page_len, kv_lens, mask_bits, mask_indptr,
+        sinks, device_scale, device_out_scale, out, lse, gpu.scratch(q, decode.scratch_size), errors,
+        scale, out_scale, soft_cap, _STAMP, block, window, requests,
     ):  # fmt: skip
         return
 
@@ -102,16 +104,19 @@ def attention(
 
     def run(kernels: specs.Planned) -> bool:
         slots = min(4 * kernels.workers, _MAX_PARTIAL_BYTES // (4 * kernels.rows * layer.partial_width)) // heads
-        slots *= may_split
+        slots *= may_split and not batch_invariant
         pieces = tokens // (kernels.rows // layer.group) + requests + 1 + slots
         plan = q.new_empty((1 + pieces + slots // 2, RECORD_WORDS), dtype=torch.int32)
         partials = q.new_empty((slots, heads, kernels.rows, layer.partial_width), dtype=torch.float32)
         gpu.launch(
             kernels.plan, (min(requests + 1, 4 * gpu.card.sm_count), 1, 1),
-            k, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, plan, errors,
-            causal, requests, tokens, heads, kernels.workers, slots,
+            k, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, q_offsets, kv_offsets, mask_bits, mask_indptr,
+            plan, errors, block, window, requests, tokens, heads, kernels.workers, slots,
         )  # fmt: skip
-        arguments = q, k, v, page_ids, out, lse, plan, partials, errors, scale, out_scale, section
+        arguments = (
+            q, k, v, page_ids, mask_bits, sinks, device_scale, device_out_scale, out, lse, plan, partials,
+            errors, scale, out_scale, soft_cap, block, section,
+        )  # fmt: skip
         if kernels.attend.compiler == "triton":
             gpu.launch(kernels.attend, (pieces * section, heads // section, 1), *arguments)
         elif not gpu.try_launch(kernels.attend, (min(kernels.workers, pieces * heads), 1, 1), *arguments):
@@ -123,4 +128,8 @@ def attention(
     # The Hopper kernel scales scores after taking their maximum, and its copy engine needs a cache that exists.
     hopper = specs.hopper_prefill(layer) if scale > 1e-30 and v_shape[0] else None
     if not (hopper and gpu.has(hopper.attend) and run(hopper)):
-        run(specs.general(layer, few_rows=tokens * layer.full_group <= specs.FEW_ROWS * requests))
+        run(
+            specs.general(
+                layer, few_rows=not batch_invariant and tokens * layer.full_group <= specs.FEW_ROWS * requests
+            )
+        )

@@ -1,6 +1,7 @@
 """Chooses attention's kernels and tiles. Pure functions of the card and the model, never of lengths."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from fi_core.sizes import ceil_div, next_power_of_2
 
 _KERNELS = "fi_attention.gqa.kernels"
 _BATCH = "kv_indptr page_ids last_page_len kv_lens"
-_PLANNED = "q k v page_ids out lse plan partials errors scale out_scale section"
+_SCORING = "sinks device_scale device_out_scale"
+_PLANNED = f"q k v page_ids mask_bits {_SCORING} out lse plan partials errors scale out_scale soft_cap block section"
 FEW_ROWS = 16
 
 
@@ -33,20 +35,30 @@ _HOPPER_TILES = {
 
 
 class Layer(NamedTuple):
-    """All that a call's kernels depend on. An index dtype is None where the batch's form has no such tensor."""
+    """All that a call's kernels depend on. An index dtype is None where the call has no such tensor."""
 
     card: Card
-    dtype: torch.dtype
     qk_size: int
     v_size: int
     full_group: int
     page_size: int | None
+    q: torch.dtype
+    kv: torch.dtype
+    out: torch.dtype
     wants_lse: bool
     q_indptr: torch.dtype | None
     kv_indptr: torch.dtype | None
     page_ids: torch.dtype | None
     last_page_len: torch.dtype | None
     kv_lens: torch.dtype | None
+    q_offsets: torch.dtype | None
+    kv_offsets: torch.dtype | None
+    mask_indptr: torch.dtype | None
+    mask_rank: int | None
+    has_cap: bool
+    has_sinks: bool
+    has_device_scale: bool
+    has_device_out_scale: bool
 
     @property
     def max_rows(self) -> int:
@@ -80,22 +92,29 @@ def largest_divisor(number: int, limit: int) -> int:
 def _arguments(layer: Layer, names: str) -> dict[str, Argument]:
     """The named arguments, in order. Any name not listed here is a count."""
 
-    def indices(dtype: torch.dtype | None, rank: int = 1) -> Argument:
+    def table(dtype: torch.dtype | None, rank: int = 1) -> Argument:
         return view(dtype, *[None] * rank, aligned=False) if dtype else None
 
     slots = (None,) if layer.page_size is None else (None, layer.page_size)
     known: dict[str, Argument] = {
-        "q": view(layer.dtype, None, None, layer.qk_size),
-        "k": view(layer.dtype, *slots, None, layer.qk_size),
-        "v": view(layer.dtype, *slots, None, layer.v_size),
+        "q": view(layer.q, None, None, layer.qk_size),
+        "k": view(layer.kv, *slots, None, layer.qk_size),
+        "v": view(layer.kv, *slots, None, layer.v_size),
         # The planner reads only k's leading sizes, so one build serves every head size.
-        "cache": view(layer.dtype, *slots, None, None, aligned=False),
-        "q_indptr": indices(layer.q_indptr),
-        "kv_indptr": indices(layer.kv_indptr),
-        "page_ids": indices(layer.page_ids, 2 if layer.kv_lens else 1),
-        "last_page_len": indices(layer.last_page_len),
-        "kv_lens": indices(layer.kv_lens),
-        "out": view(layer.dtype, None, None, layer.v_size),
+        "cache": view(layer.kv, *slots, None, None, aligned=False),
+        "q_indptr": table(layer.q_indptr),
+        "kv_indptr": table(layer.kv_indptr),
+        "page_ids": table(layer.page_ids, 2 if layer.kv_lens else 1),
+        "last_page_len": table(layer.last_page_len),
+        "kv_lens": table(layer.kv_lens),
+        "q_offsets": table(layer.q_offsets),
+        "kv_offsets": table(layer.kv_offsets),
+        "mask_indptr": table(layer.mask_indptr),
+        "mask_bits": table(torch.uint8, layer.mask_rank) if layer.mask_rank else None,
+        "sinks": table(torch.float32) if layer.has_sinks else None,
+        "device_scale": table(torch.float32) if layer.has_device_scale else None,
+        "device_out_scale": table(torch.float32) if layer.has_device_out_scale else None,
+        "out": view(layer.out, None, None, layer.v_size),
         "lse": view(torch.float32, None, None, aligned=False) if layer.wants_lse else None,
         "plan": view(torch.int32, None, RECORD_WORDS),
         "partials": view(torch.float32, None, None, None, layer.partial_width),
@@ -104,16 +123,20 @@ def _arguments(layer: Layer, names: str) -> dict[str, Argument]:
         "stamp": "int64",
         "scale": "float32",
         "out_scale": "float32",
+        "soft_cap": "float32" if layer.has_cap else None,
     }
     return {name: known.get(name, "int32") for name in names.split()}
 
 
 def _planned(layer: Layer, attend: Spec, rows: int, keys: int, blocks_per_sm: int) -> Planned:
+    rule = "q_offsets kv_offsets mask_bits mask_indptr"
     plan = Spec(
         f"{_KERNELS}.general.planner:plan_pieces",
         layer.card.arch,
-        _arguments(layer, f"cache q_indptr {_BATCH} plan errors causal requests tokens heads workers slots"),
-        dict(TILE_TOKENS=rows // layer.group, TILE_KEYS=keys),
+        _arguments(
+            layer, f"cache q_indptr {_BATCH} {rule} plan errors block window requests tokens heads workers slots"
+        ),
+        dict(TILE_TOKENS=rows // layer.group, TILE_KEYS=keys, ALIGNMENT=math.gcd(layer.page_size or 1, keys)),
     )
     columns = next_power_of_2(layer.v_size)
     # Few rows come in many parts, and many rows in few.
@@ -150,8 +173,8 @@ def hopper_prefill(layer: Layer) -> Planned | None:
     tiles = _HOPPER_TILES.get((layer.qk_size, layer.v_size))
     if layer.card.arch != 90 or tiles is None:
         return None
-    if (layer.page_size or 8) % 8:
-        tiles = tiles._replace(rows=128)  # a third warpgroup leaves too few registers to gather small pages
+    if (layer.page_size or 8) % 8 or layer.kv.itemsize == 1:
+        tiles = tiles._replace(rows=128)  # a third warpgroup leaves too few registers to gather rows
     attend = Spec(
         f"{_KERNELS}.hopper.prefill:PrefillAttention",
         layer.card.arch,
@@ -165,12 +188,17 @@ def hopper_prefill(layer: Layer) -> Planned | None:
 @functools.cache
 def hopper_decode(layer: Layer, rows: int) -> Spec | None:
     """For tiles of 8 or 16 rows."""
-    if layer.card.arch != 90 or (layer.qk_size, layer.v_size) not in ((64, 64), (128, 128)):
+    size = layer.v_size
+    if layer.card.arch != 90 or layer.qk_size != size or size not in (64, 128, 256) or rows * size > 2048:
         return None
+    if layer.q_indptr or layer.q_offsets or layer.kv_offsets:
+        return None
+    step = 32 if size * layer.kv.itemsize <= 128 else 16  # about 8 KB in flight for each warp
+    tensors = f"q k v {_BATCH} mask_bits mask_indptr {_SCORING} out lse scratch"
     return Spec(
         f"{_KERNELS}.decode.kernel:DecodeAttention",
         layer.card.arch,
-        _arguments(layer, f"q k v {_BATCH} out lse scratch errors scale out_scale stamp causal requests"),
-        dict(group=layer.full_group, rows=rows, warps=12 if rows * layer.v_size <= 1024 else 8),
+        _arguments(layer, f"{tensors} errors scale out_scale soft_cap stamp block window requests"),
+        dict(group=layer.full_group, rows=rows, warps=12 if rows * size <= 1024 else 8, step=step, least_steps=4),
         compiler="cute",
     )

@@ -11,6 +11,9 @@ from fi_core.jit.spec import Argument, Spec, View
 
 VERSION = f"nvidia-cutlass-dsl {cutlass.__version__}"
 _DTYPES = {
+    "uint8": cutlass.Uint8,
+    "float8_e4m3fn": cutlass.Float8E4M3FN,
+    "float8_e5m2": cutlass.Float8E5M2,
     "int32": cutlass.Int32,
     "int64": cutlass.Int64,
     "float16": cutlass.Float16,

@@ -40,7 +40,8 @@ def _source(spec: Spec) -> Any:
         if kind is None:
             constants[index,] = None
         elif isinstance(kind, View):
-            element, bits, _ = _DTYPES[kind.dtype]
+            is_emulated = kind.dtype == "float8_e4m3fn" and spec.arch < 89  # see kernels/formats.py
+            element, bits, _ = _DTYPES["uint8" if is_emulated else kind.dtype]
             strides = ["i64"] * len(kind.shape)
             constants |= {(index, 1, axis): size for axis, size in enumerate(kind.shape) if size is not None}
             if kind.aligned:

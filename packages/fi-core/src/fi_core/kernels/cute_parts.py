@@ -12,7 +12,12 @@ from fi_core.jit.spec import argument_code
 
 BOX_COLUMNS = 64  # of 16-bit values: the 128 bytes that one swizzle spans
 _UNIT_BITS = 30
-_PTX_TYPES = {cutlass.Float16: "f16", cutlass.BFloat16: "bf16"}
+_PTX_TYPES = {
+    cutlass.Float16: "f16",
+    cutlass.BFloat16: "bf16",
+    cutlass.Float8E4M3FN: "e4m3",
+    cutlass.Float8E5M2: "e5m2",
+}
 
 
 class Ring(NamedTuple):
@@ -44,9 +49,14 @@ class Ring(NamedTuple):
         cute.arch.mbarrier_wait(self.full(step), self._phase(step))
 
     def release(self, step, predicate):
-        """Each consumer calls this from one thread. A predicate needs no branch, which would stall a running wgmma."""
-        address = Int32(self._barrier(step, 1).toint())
-        cute.arch.inline_ptx("mbarrier.arrive.shared.b64 _, [{$r0}];", read_only_args=[address], predicate=predicate)
+        """Each consumer calls this from one thread."""
+        arrive(self._barrier(step, 1), predicate)
+
+
+def arrive(barrier, predicate):
+    """A predicate needs no branch, which would stall a running wgmma."""
+    address = Int32(barrier.toint())
+    cute.arch.inline_ptx("mbarrier.arrive.shared.b64 _, [{$r0}];", read_only_args=[address], predicate=predicate)
 
 
 def make_ring(allocator, stages):
@@ -121,7 +131,13 @@ def by_row(accumulator):
 
 def computed_here(value):
     """Keeps what depends on an Int32 from being hoisted out of a loop, where it would hold registers."""
-    return cute.arch.inline_ptx("mov.b32 {$w0}, {$r0};", write_only_types=[Int32], read_only_args=[value])
+    return compute("mov.b32", value)
+
+
+def compute(instruction, *operands):
+    """One PTX instruction that makes an Int32 from Int32s."""
+    text = f"{instruction} {{$w0}}, {_registers('r', 0, len(operands))[1:-1]};"
+    return cute.arch.inline_ptx(text, write_only_types=[Int32], read_only_args=[Int32(x) for x in operands])
 
 
 def multiply_add(dtype, a, b, sums):
@@ -137,18 +153,41 @@ def pack_pair(dtype, low, high):
     return cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[low, high])
 
 
+def widen_fp8(dtype, words):
+    """Words of four FP8 values as twice as many words of fp16."""
+    convert = f"cvt.rn.f16x2.{_PTX_TYPES[dtype]}x2"
+    text = f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, {{$r0}}; {convert} {{$w0}}, a; {convert} {{$w1}}, b; }}"
+    return [
+        half for x in words for half in cute.arch.inline_ptx(text, write_only_types=[Int32] * 2, read_only_args=[x])
+    ]
+
+
+def copy_converted(source, destination):
+    """Registers to memory, rounded to nearest. FP8 saturates."""
+    converted = cute.make_rmem_tensor(source.shape, destination.element_type)
+    converted.store(source.load().to(destination.element_type))
+    cute.autovec_copy(converted, destination)
+
+
 def read_once_policy():
     """For `load_words`: such lines leave L2 first, so that a stream does not push out tables, code and scratch."""
     return cute.arch.inline_ptx("createpolicy.fractional.L2::evict_first.b64 {$w0};", write_only_types=[Int64])
 
 
-def load_words(address, words, policy=None):
-    """Load 16 bytes of global memory into four registers."""
+def load_words(address, policy=None, count=4):
+    """Load two or four words of global memory."""
     hints, extra = ("", []) if policy is None else (".L1::no_allocate.L2::cache_hint.L2::128B", [policy])
-    instruction = f"ld.global{hints}.v4.b32 {_registers('w', 0, 4)}, [{{$r0}}]{', {$r1}' * len(extra)};"
-    loaded = cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 4, read_only_args=[address, *extra])
-    for index, word in enumerate(loaded):
-        words[index] = word
+    instruction = f"ld.global{hints}.v{count}.b32 {_registers('w', 0, count)}, [{{$r0}}]{', {$r1}' * len(extra)};"
+    return cute.arch.inline_ptx(instruction, write_only_types=[Int32] * count, read_only_args=[address, *extra])
+
+
+def load_shared(address):
+    instruction = f"ld.shared.v4.b32 {_registers('w', 0, 4)}, [{{$r0}}];"
+    return cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 4, read_only_args=[address])
+
+
+def store_shared(address, words):
+    cute.arch.inline_ptx(f"st.shared.v4.b32 [{{$r0}}], {_registers('r', 1, 5)};", read_only_args=[address, *words])
 
 
 def store_words(address, words, predicate):

@@ -1,10 +1,13 @@
-"""Softmax bookkeeping shared by the CuTe DSL kernels. Four neighbouring lanes hold a row of scores."""
+"""Softmax bookkeeping shared by the CuTe DSL kernels. Four neighbouring lanes hold a row of queries or scores."""
 
+import functools
 import math
 import operator
 
 import cutlass
 from cutlass import Float32, Int32, Uint32, cute
+
+from fi_core.kernels.cute_parts import compute, pack_pair, widen_fp8
 
 # A row keeps its old maximum until a score tops it by this much, in base 2. Weights then stay under 256, which 16 bits
 # hold as precisely as any other, and most steps need not rescale the output.
@@ -17,6 +20,10 @@ def choose(condition, if_true, if_false):
 
 def exp2(x):
     return cute.math.exp2(x, fastmath=True)
+
+
+def tanh(x):
+    return cute.math.tanh(x, fastmath=True)
 
 
 def finite_or_zero(peak):
@@ -33,6 +40,41 @@ def close_row(peak, total):
     return peak + cute.math.log2(total, fastmath=True), cute.arch.rcp_approx(choose(total == 0.0, 1.0, total))
 
 
+def close_piece_row(scoring, q_head, has_sinks, peak, total):
+    """`close_row` with the head's sink, and with the output scale in the factor."""
+    factor = scaled(scoring.out_scale, scoring.device_out_scale)
+    if scoring.sinks is not None:
+        sink = choose(has_sinks, scoring.sinks[q_head] * math.log2(math.e), -math.inf)
+        top = cute.arch.fmax(peak, sink)
+        decay = exp2(peak - finite_or_zero(top))
+        peak, total, factor = top, total * decay + exp2(sink - finite_or_zero(top)), factor * decay
+    log_sum, inverse = close_row(peak, total)
+    return log_sum, factor * inverse
+
+
+def scaled(value, device_factor):
+    return value if device_factor is None else value * device_factor[0]
+
+
 def place_of(row, q_first, head, group):
     """A tile's rows are (query, head in the group) pairs. Returns the row's index into q, out and lse."""
     return q_first + Int32(Uint32(row) // group), head * group + Int32(Uint32(row) % group)
+
+
+def product_dtype(k):
+    """FP8 becomes fp16 in one instruction, and bf16 in four. So with an FP8 cache it is the queries that change."""
+    return cutlass.Float16 if k.element_type.width == 8 else k.element_type
+
+
+def queries_as_fp16(dtype, words):
+    """A lane's words of a row of queries, in fp16, and the power of two by which their scores must be multiplied."""
+    if dtype.width == 8:
+        return widen_fp8(dtype, words), 1.0
+    if dtype is cutlass.Float16:
+        return words, 1.0
+    pair = functools.reduce(functools.partial(compute, "max.xorsign.abs.bf16x2"), words)
+    exponent = across(4, cutlass.max(cutlass.max(pair >> 7 & 255, pair >> 23 & 255), 15), cutlass.max)
+    # The row's largest value moves to fp16's top, which leaves 28 powers of two in which the others are exact.
+    up, down = (((127 + sign * (141 - exponent)) << 23).bitcast(Float32) for sign in (1, -1))
+    halves = [[half.bitcast(Float32) * up for half in (word << 16, word & -65536)] for word in words]
+    return [pack_pair(cutlass.Float16, *pair) for pair in halves], down

@@ -7,8 +7,10 @@ MAX_POSITION = 2**29  # of a block mask's offsets and size, so that their sums w
 # A partial result is a row of fp32 values, then its log-sum-exp, padded so that rows start on 32-byte sectors.
 PARTIAL_PADDING = 8
 # A plan is a table of records: a header, the pieces in the order to run them, and from the far end back the merges.
-RECORD_WORDS = 8
+RECORD_WORDS = 16
 UNSPLIT = -1
+NO_FLOOR = -1024  # below key 0 for every query of a tile
+LOW_BITS = 30
 
 
 class Keys(NamedTuple):
@@ -22,6 +24,44 @@ class Keys(NamedTuple):
     errors: Any
 
 
+class Rule(NamedTuple):
+    """The call's mask. What it lacks is None, or as noted."""
+
+    block: Any  # 1 is the causal mask, and 0 hides no later key
+    window: Any  # or -1
+    q_offsets: Any
+    kv_offsets: Any
+    bits: Any  # a row for each query is a tree mask
+    indptr: Any
+
+
+class Scoring(NamedTuple):
+    """How products become scores in base 2, and sums become results. What the call lacks is None."""
+
+    scale: Any
+    out_scale: Any
+    soft_cap: Any
+    sinks: Any
+    device_scale: Any
+    device_out_scale: Any
+
+
+class Sight(NamedTuple):
+    """The rule, worked out for a run of one request's queries.
+
+    Query `t` of the run sees the keys from `floor + t` up to `horizon + (phase + t) // block * block`. Under a bit
+    mask, each key from `masked_from` on also needs bit `(bit_high << LOW_BITS) + bit_low + t * pitch + key`.
+    """
+
+    floor: Any
+    horizon: Any
+    phase: Any
+    masked_from: Any
+    pitch: Any
+    bit_low: Any
+    bit_high: Any
+
+
 class Header(NamedTuple):
     pieces: Any
     merges: Any
@@ -29,16 +69,16 @@ class Header(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """One tile of queries against one range of their request's keys, for any KV head."""
+    """One tile of queries against one range of their request's keys, for any KV head. A `Sight` follows it."""
 
     q_first: Any  # a row of q
     q_count: Any
     origin: Any  # where the request's keys start: a row of k, an entry of page_ids, or a row of the page table
     key_first: Any
     key_end: Any
-    horizon: Any  # the tile's query t sees the keys before horizon + t
     slot: Any  # where the partial result goes, or UNSPLIT
     failed: Any  # the request has a bad index, so its rows become NaN
+    has_sinks: Any  # true of one piece for each tile
 
 
 class Merge(NamedTuple):

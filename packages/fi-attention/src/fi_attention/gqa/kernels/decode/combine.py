@@ -16,6 +16,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from fi_attention.gqa.kernels.cute_rows import across, choose, close_row, exp2, finite_or_zero, place_of
 from fi_attention.gqa.kernels.work import PARTIAL_PADDING
+from fi_core.kernels.cute_parts import copy_converted
 
 PARTS_AT_ONCE = 16
 TEAM = PARTS_AT_ONCE + 1  # in a long run of blocks, the last of each team merges its team first
@@ -32,12 +33,6 @@ class Share(NamedTuple):
     block_begin: Any
     block_end: Any
     block_size: Any
-
-
-def copy_converted(source, destination):
-    converted = cute.make_rmem_tensor(source.shape, destination.element_type)
-    converted.store(source.load().to(destination.element_type))
-    cute.autovec_copy(converted, destination)
 
 
 class Combine:
@@ -81,9 +76,9 @@ class Combine:
                 row, values = 8 * tile + 2 * (self.lane & 3) + pair, result.values[pair, None, None, tile]
                 if row < self.row_count:
                     if opens & closes:
-                        self.store_eights(values, self.out[*self.place_of(row, request), None])
+                        self.store_runs(values, self.out[*self.place_of(row, request), None])
                     else:
-                        self.store_eights(values, partial[None, row])
+                        self.store_runs(values, partial[None, row])
             row = 8 * tile + (self.lane >> 2)
             partial_row = partial[None, row]
             if ~(opens & closes):
@@ -94,9 +89,10 @@ class Combine:
     def place_of(self, row, request):
         return place_of(row, request * self.q_len, self.head, self.config.group)
 
-    def store_eights(self, values, row):
-        for chunk in range(self.size // 64):
-            copy_converted(values[None, chunk], cute.local_tile(row, (8,), (8 * chunk + (self.lane >> 2),)))
+    def store_runs(self, values, row):
+        run, chunks = values.shape
+        for chunk in range(chunks):
+            copy_converted(values[None, chunk], cute.local_tile(row, (run,), (8 * chunk + (self.lane >> 2),)))
 
     def own_columns(self, row):
         return cute.local_tile(row, (self.columns,), (self.lane,))

@@ -1,30 +1,25 @@
 """Hopper's decoding kernel, for requests whose queries fit one small tile: one launch, at the speed of memory.
 
-The keys of the whole batch lie on one line, in steps of 16. For each KV head, every block takes an equal share of that
+The keys of the whole batch lie on one line, in steps of 16 or 32. For each KV head, every block takes an equal share of that
 line, and each of its warps an equal share of that. A warp finds its share from the lengths, and reads it without
 meeting any other (`stream`). Requests that cross a share's border are put together at the end (`combine`).
 """
+
+import functools
 
 import cutlass
 from cutlass import Float32, Int32, Int64, Uint32, cute
 from cutlass.memory import SmemAllocator
 
 from fi_attention.gqa.kernels.cute_keys import find_keys
+from fi_attention.gqa.kernels.cute_sight import floor_of
 from fi_attention.gqa.kernels.decode.combine import Combine, Share
-from fi_attention.gqa.kernels.decode.stream import STEP, Stream
-from fi_attention.gqa.kernels.work import Keys
-
-# A smaller share is read sooner than its partial result is merged.
-LEAST_STEPS = 4
+from fi_attention.gqa.kernels.decode.stream import Stream
+from fi_attention.gqa.kernels.work import Keys, Rule, Scoring
 
 
 def ceil_div(a, b):
     return Int32(Uint32(a + b - 1) // Uint32(b))
-
-
-def steps_of(length):
-    """A request with no keys takes one step, so that some warp writes its zeros."""
-    return cutlass.max(ceil_div(length, STEP), 1)
 
 
 def running_sum(value):
@@ -39,58 +34,62 @@ def count_lanes(condition):
 
 
 class DecodeAttention:
-    def __init__(self, group, rows, warps):
-        self.group, self.rows, self.warps = group, rows, warps
+    def __init__(self, group, rows, warps, step, least_steps):
+        self.group, self.rows, self.warps, self.step, self.least_steps = group, rows, warps, step, least_steps
 
     @cute.jit
     def __call__(
         self, heads: Int32, blocks: Int32, grid_z: Int32, q, k, v, kv_indptr, page_ids, last_page_len, kv_lens,
-        out, lse, partials, errors: Int64, scale: Float32, out_scale: Float32, stamp: Int64, causal: Int32,
-        requests: Int32, stream,
+        mask_bits, mask_indptr, sinks, device_scale, device_out_scale, out, lse, partials, errors: Int64,
+        scale: Float32, out_scale: Float32, soft_cap, stamp: Int64, block: Int32, window: Int32, requests: Int32, stream,
     ):  # fmt: skip
         keys = Keys(k, kv_indptr, page_ids, last_page_len, kv_lens, errors)
-        self.kernel(
-            q, keys, v, out, lse, partials, scale, out_scale, stamp, causal, requests, q.shape[0] // requests
-        ).launch(
+        rule = Rule(block, window, None, None, mask_bits, mask_indptr)
+        scoring = Scoring(scale, out_scale, soft_cap, sinks, device_scale, device_out_scale)
+        self.kernel(q, keys, v, rule, scoring, out, lse, partials, stamp, requests, q.shape[0] // requests).launch(
             grid=(heads, blocks, 1), block=(32 * self.warps, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
         )
 
     @cute.kernel
-    def kernel(
-        self, q, keys, v, out, lse, partials, scale: Float32, out_scale: Float32, stamp: Int64, causal: Int32,
-        requests: Int32, q_len: Int32,
-    ):  # fmt: skip
+    def kernel(self, q, keys, v, rule, scoring, out, lse, partials, stamp: Int64, requests: Int32, q_len: Int32):
         allocator = SmemAllocator()
         starts = allocator.allocate_tensor(Int32, cute.make_layout((33, self.warps)), 4)
         combine = Combine(self, allocator, out, lse, partials, stamp, q_len)
-        stream = Stream(self, q, keys, v, scale, out_scale, causal, q_len)
+        stream = Stream(self, q, keys, v, rule, scoring, q_len)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
-        self.run(stream, combine, starts, keys, requests)
+        self.run(stream, combine, starts, functools.partial(self.measure, keys, rule, q_len), requests)
+
+    def measure(self, keys, rule, q_len, request):
+        """`find_keys`, the first key that a query sees, and the steps from there. Writing zeros also takes a step."""
+        origin, length, failed = find_keys(keys, request)
+        floor = floor_of(rule, length - q_len)
+        return origin, length, failed, floor, cutlass.max(ceil_div(length - floor, self.step), 1)
 
     @cute.jit
-    def run(self, stream: cutlass.Constexpr, combine: cutlass.Constexpr, starts, keys, requests):
-        share, request, position = self.find_share(starts, keys, requests)
-        attend, finish = stream.attend, combine.finish_piece
+    def run(self, stream: cutlass.Constexpr, combine: cutlass.Constexpr, starts, measure: cutlass.Constexpr, requests):
+        share, request, position = self.find_share(starts, measure, requests)
+        attend, finish, step = stream.attend, combine.finish_piece, self.step
         while (position < share.end) & (share.begin < share.end):
-            origin, length, failed = find_keys(keys, request)
-            stop = position + steps_of(length)
+            origin, length, failed, floor, steps = measure(request)
+            stop = position + steps
             if stop > share.begin:
-                key_first = cutlass.max(share.begin - position, 0) * STEP
-                key_end = cutlass.min((cutlass.min(share.end, stop) - position) * STEP, length)
-                finish(attend(request, origin, length, failed, key_first, key_end), share, request, position, stop)
+                key_first = floor + cutlass.max(share.begin - position, 0) * step
+                key_end = cutlass.min(floor + (cutlass.min(share.end, stop) - position) * step, length)
+                result = attend(request, origin, length, failed, key_first, key_end, key_first == floor)
+                finish(result, share, request, position, stop)
             request, position = request + 1, stop
         cute.arch.sync_threads()
         combine.merge_all(share)
 
     @cute.jit
-    def find_share(self, starts, keys, requests):
+    def find_share(self, starts, measure: cutlass.Constexpr, requests):
         """This warp's share, and a request that starts at or shortly before it, with its place on the line."""
         lane, warp = cute.arch.lane_idx(), cute.arch.make_warp_uniform(cute.arch.warp_idx())
         per_thread = ceil_div(requests, 32 * self.warps)
         first, steps = (32 * warp + lane) * per_thread, Int32(0)
         for request in cutlass.range(first, cutlass.min(first + per_thread, requests), unroll=1):
-            steps += steps_of(find_keys(keys, request)[1])
+            steps += measure(request)[-1]
         # Each warp's column holds where its lanes' requests start, then their total.
         starts[0, warp] = Int32(0)
         starts[lane + 1, warp] = running_sum(steps)
@@ -100,7 +99,9 @@ class DecodeAttention:
         warp_ends = running_sum(warp_steps)
         line = cute.arch.shuffle_sync(warp_ends, 31)
         mean = ceil_div(line, requests)
-        block_size = cutlass.max(ceil_div(line, cute.arch.grid_dim()[1]), mean if mean <= self.warps else LEAST_STEPS)
+        # A smaller share is read sooner than its partial result is merged.
+        least = mean if mean <= self.warps else self.least_steps
+        block_size = cutlass.max(ceil_div(line, cute.arch.grid_dim()[1]), least)
         block_begin, size = cute.arch.block_idx()[1] * block_size, ceil_div(block_size, self.warps)
         block_end, begin = cutlass.min(block_begin + block_size, line), block_begin + warp * size
 

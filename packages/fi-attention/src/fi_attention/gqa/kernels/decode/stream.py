@@ -11,74 +11,76 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, const_expr, cute
 
+from fi_attention.gqa.kernels import cute_rows
 from fi_attention.gqa.kernels.cute_keys import is_bad_page, read_page
-from fi_attention.gqa.kernels.cute_rows import SLACK, across, choose, close_row, exp2, finite_or_zero, place_of
-from fi_core.kernels.cute_parts import load_words, multiply_add, pack_pair, read_once_policy
-
-STEP = 16  # keys
+from fi_attention.gqa.kernels.cute_rows import SLACK, across, choose, exp2, finite_or_zero, place_of
+from fi_attention.gqa.kernels.cute_sight import unplanned_row, visible_keys
+from fi_core.kernels.cute_parts import load_words, multiply_add, pack_pair, read_once_policy, widen_fp8
 
 
 class Result(NamedTuple):
     """Rows 8 * tile + lane // 4 of `log_sums`; rows 8 * tile + 2 * (lane % 4) + {0, 1} of `values`."""
 
     log_sums: Any  # (tile,)
-    values: Any  # (row of the pair, 8 columns from 8 * (lane // 4), each 64 columns, tile)
+    values: Any  # (row of the pair, column in the run, chunk, tile): a chunk has 8 runs, and a lane run lane // 4
 
 
 class Stream:
-    def __init__(self, config, q, keys, v, scale, out_scale, causal, q_len):
-        self.config, self.q, self.keys, self.scale, self.out_scale = config, q, keys, scale, out_scale
-        self.causal, self.q_len, self.dtype, self.size = causal, q_len, q.element_type, q.shape[2]
+    def __init__(self, config, q, keys, v, rule, scoring, q_len):
+        self.config, self.q, self.keys, self.v_cache, self.rule, self.scoring = config, q, keys, v, rule, scoring
+        self.q_len, self.size, self.step = q_len, q.shape[2], config.step
+        self.stored, self.dtype = v.element_type, cute_rows.product_dtype(v)
         self.tiles, self.head, self.lane = config.rows // 8, cute.arch.block_idx()[0], cute.arch.lane_idx()
         self.quad, self.member = self.lane >> 2, self.lane & 3
         self.policy = read_once_policy()
 
-        # Half the lanes work out where a step's 16 keys are, and half where its values are.
-        def own(of_k, of_v):
-            return Int64(cutlass.select_(self.lane < STEP, Int64(of_k), Int64(of_v)))
-
-        *self.strides, head_stride = (2 * own(*pair) for pair in zip(keys.k.stride[:-1], v.stride[:-1], strict=True))
-        self.base = own(keys.k.iterator.toint(), v.iterator.toint()) + self.head * head_stride
-
-        self.queries = cute.make_rmem_tensor((4, self.size // 32, self.tiles), Int32)
-        self.k = cute.make_rmem_tensor((4, self.size // 32, 2), Int32)
-        self.v = cute.make_rmem_tensor((4, self.size // 64, 4), Int32)
-        self.scores = cute.make_rmem_tensor((4, self.tiles), Float32)
-        self.values = cute.make_rmem_tensor((2, 8, self.size // 64, self.tiles), Float32)
-        self.peak, self.total, self.log_sums = (cute.make_rmem_tensor(self.tiles, Float32) for _ in range(3))
-        for registers in (self.queries, self.k, self.v, self.scores):
+        # A lane loads runs of columns. Four lanes share a chunk of a key, and eight a chunk of a value.
+        self.k_run = 128 // self.stored.width
+        self.v_run = min(self.k_run, self.size // 8)
+        self.k_chunks, self.v_chunks = self.size // (4 * self.k_run), self.size // (8 * self.v_run)
+        self.queries = cute.make_rmem_tensor((self.size // 8, self.tiles), Int32)
+        self.k = cute.make_rmem_tensor((4, self.k_chunks, self.step // 8), Int32)
+        self.v = cute.make_rmem_tensor((self.v_run * self.stored.width // 32, self.v_chunks, self.step // 4), Int32)
+        self.scores = cute.make_rmem_tensor((self.step // 4, self.tiles), Float32)
+        self.values = cute.make_rmem_tensor((2, self.v_run, self.v_chunks, self.tiles), Float32)
+        self.scale, self.peak, self.total, self.log_sums = (
+            cute.make_rmem_tensor(self.tiles, Float32) for _ in range(4)
+        )
+        for registers in (self.queries, self.k, self.v, self.scores, self.scale):
             registers.fill(0)
 
     @cute.jit
-    def attend(self, request, origin, length, failed, key_first, key_end):
+    def attend(self, request, origin, length, failed, key_first, key_end, has_sinks):
         """Each turn of the loop computes one step, and loads the next into the registers that it has just freed."""
-        page, address = self.first_page(origin, key_first, key_end), Int64(0)
-        visible = self.start(length, key_end)
-        for first in cutlass.range(key_first - STEP, key_end, STEP, unroll=1):
+        step = self.step
+        page, key, next_page = Int64(0), Int32(0), self.first_page(origin, key_first, key_end)
+        sights, bad_mask = self.start(request, length, key_end)
+        failed |= bad_mask
+        for first in cutlass.range(key_first - step, key_end, step, unroll=1):
             if first >= key_first:
                 self.multiply_keys()
-            loads = first + STEP < key_end
+            loads = first + step < key_end
             if loads:
-                address = self.locate(origin, page, first + STEP, key_end)
+                page, key = Int64(next_page), self.own_key(first + step, key_end)
                 if const_expr(self.keys.page_ids is not None):
-                    failed |= cute.arch.vote_any_sync(is_bad_page(self.keys, page))
-                    page = read_page(self.keys, origin, self.own_key(first + 2 * STEP, key_end))
+                    failed |= cute.arch.vote_any_sync(is_bad_page(self.keys, next_page))
+                    next_page = read_page(self.keys, origin, self.own_key(first + 2 * step, key_end))
                 loads = ~failed
             if loads:
-                self.load_keys(address)
+                self.load_keys(self.locate(self.keys.k, origin, page, key))
             if first >= key_first:
-                if cute.arch.vote_any_sync(self.mask(first, visible)):
+                if cute.arch.vote_any_sync(self.score(first, sights)):
                     self.move_peaks()
                 self.multiply_values()
             if loads:
-                self.load_values(address)
+                self.load_values(self.locate(self.v_cache, origin, page, key))
             if first < key_first:
                 self.load_queries(request)  # any sooner, and the wait for the first page id would wait for them too
-        return self.finish(failed)
+        return self.finish(failed, has_sinks)
 
     def own_key(self, first, key_end):
         """Past the end a lane repeats the last key, since the slots there may hold NaN."""
-        return cutlass.min(first + (self.lane & STEP - 1), key_end - 1)
+        return cutlass.min(first + (self.lane & self.step - 1), key_end - 1)
 
     @cute.jit
     def first_page(self, origin, key_first, key_end):
@@ -89,11 +91,9 @@ class Stream:
                 page = read_page(self.keys, origin, self.own_key(key_first, key_end))
         return page
 
-    def locate(self, origin, page, first, key_end):
-        key = self.own_key(first, key_end)
-        if self.keys.page_ids is None:
-            return self.base + Int64(origin + key) * self.strides[0]
-        return self.base + Int64(page) * self.strides[0] + Int64(Uint32(key) % self.keys.k.shape[1]) * self.strides[1]
+    def locate(self, cache, origin, page, key):
+        place = (origin + key,) if self.keys.page_ids is None else (Int32(page), Int32(Uint32(key) % cache.shape[1]))
+        return cache[*place, self.head, None].iterator.toint()
 
     def own_place(self, tile):
         """The query and head of this lane's row. Spare rows repeat the last."""
@@ -101,60 +101,73 @@ class Stream:
         return place_of(row, 0, self.head, self.config.group)
 
     def load_queries(self, request):
+        dtype, run_bytes = self.q.element_type, self.k_run * self.q.element_type.width // 8
         for tile in range(self.tiles):
             query, q_head = self.own_place(tile)
-            address = self.q[request * self.q_len + query, q_head, None].iterator.toint() + 16 * self.member
-            for chunk in range(self.size // 32):
-                load_words(address + 64 * chunk, self.queries[None, chunk, tile])
+            address = self.q[request * self.q_len + query, q_head, None].iterator.toint() + run_bytes * self.member
+            offsets = [
+                4 * run_bytes * chunk + byte for chunk in range(self.k_chunks) for byte in range(0, run_bytes, 16)
+            ]
+            words, factor = [word for offset in offsets for word in load_words(address + offset)], 1.0
+            if dtype is not self.dtype:
+                words, factor = cute_rows.queries_as_fp16(dtype, words)
+            assign(self.queries[None, tile], words)
+            self.scale[tile] = cute_rows.scaled(self.scoring.scale, self.scoring.device_scale) * factor
 
-    def start(self, length, key_end):
-        """Clear the sums. Returns the end of the keys that each of this lane's rows sees."""
-        visible = []
-        for tile in range(self.tiles):
-            query, _ = self.own_place(tile)
-            horizon = Int32(cutlass.select_(self.causal != 0, length - self.q_len + query + 1, length))
-            visible.append(cutlass.min(horizon, key_end) - 2 * self.member)
+    def start(self, request, length, key_end):
+        """Clear the sums. Returns what each of this lane's rows sees, and whether the request's mask is bad."""
         self.values.fill(0.0)
         self.total.fill(0.0)
         self.peak.fill(-math.inf)
-        return tuple(visible)
+        rows = [
+            unplanned_row(self.rule, request, self.q_len, length, self.own_place(tile)[0], key_end, self.keys.errors)
+            for tile in range(self.tiles)
+        ]
+        return tuple(sight for sight, _ in rows), rows[0][1]
 
     def load_keys(self, address):
-        for half in range(2):
-            row = cute.arch.shuffle_sync(address, 8 * half + self.quad) + 16 * self.member
-            for chunk in range(self.size // 32):
-                load_words(row + 64 * chunk, self.k[None, chunk, half], self.policy)
+        for octet in range(self.step // 8):
+            row = cute.arch.shuffle_sync(address, 8 * octet + self.quad) + 16 * self.member
+            for chunk in range(self.k_chunks):
+                assign(self.k[None, chunk, octet], load_words(row + 64 * chunk, self.policy))
 
     def load_values(self, address):
-        for key in range(4):
-            row = cute.arch.shuffle_sync(address, STEP + key // 2 * 8 + 2 * self.member + key % 2) + 16 * self.quad
-            for chunk in range(self.size // 64):
-                load_words(row + 128 * chunk, self.v[None, chunk, key], self.policy)
+        words = self.v.shape[0]
+        for key in range(self.step // 4):
+            row = cute.arch.shuffle_sync(address, key // 2 * 8 + 2 * self.member + key % 2) + 4 * words * self.quad
+            for chunk in range(self.v_chunks):
+                assign(self.v[None, chunk, key], load_words(row + 32 * words * chunk, self.policy, words))
+
+    def widened(self, words):
+        return words if self.stored is self.dtype else widen_fp8(self.stored, words)
 
     def multiply_keys(self):
-        for half in range(2):
+        for octet in range(self.step // 8):
+            keys = self.widened([self.k[word, chunk, octet] for chunk in range(self.k_chunks) for word in range(4)])
             sums = [Float32(0.0)] * 4
             for word in range(0, self.size // 8, 2):
-                at = [(word % 4 + i, word // 4) for i in range(2)]
-                a = [self.queries[*i, tile] if tile < self.tiles else Int32(0) for i in at for tile in range(2)]
-                sums = multiply_add(self.dtype, a, [self.k[*i, half] for i in at], sums)
+                a = [self.queries[word + i, t] if t < self.tiles else Int32(0) for i in range(2) for t in range(2)]
+                sums = multiply_add(self.dtype, a, keys[word : word + 2], sums)
             for index in range(2 * self.tiles):
-                self.scores[2 * half + index % 2, index // 2] = sums[index]
+                self.scores[2 * octet + index % 2, index // 2] = sums[index]
 
-    def mask(self, first, visible):
-        """Scale and mask the scores. Returns whether any has left its row's maximum too far behind."""
-        outgrown = Boolean(False)
+    def score(self, first, sights):
+        """Scale, cap and mask the products. Returns whether any has left its row's maximum too far behind."""
+        outgrown, cap = Boolean(False), self.scoring.soft_cap
         for tile in range(self.tiles):
-            for key in range(4):
-                seen = visible[tile] - first > key // 2 * 8 + key % 2
-                self.scores[key, tile] = choose(seen, self.scores[key, tile] * self.scale, -math.inf)
+            visible = visible_keys(sights[tile], self.rule.bits, first) >> 2 * self.member
+            for key in range(self.step // 4):
+                score = self.scores[key, tile] * self.scale[tile]
+                if cap is not None:
+                    score = cap * cute_rows.tanh(score * cute.arch.rcp_approx(cap))
+                self.scores[key, tile] = choose(visible & 1 << key // 2 * 8 + key % 2 != 0, score, -math.inf)
                 outgrown |= self.scores[key, tile] > self.peak[tile] + SLACK
         return outgrown
 
     def move_peaks(self):
         for tile in range(self.tiles):
             peak = self.peak[tile]
-            for key in range(4):
+            for key in range(self.step // 4):
                 peak = cute.arch.fmax(peak, self.scores[key, tile])
             peak = across(4, peak, cute.arch.fmax)
             decay = exp2(self.peak[tile] - finite_or_zero(peak))
@@ -166,24 +179,40 @@ class Stream:
             values = self.values[row, None, None, tile]
             values.store(values.load() * cute.arch.shuffle_sync(factor, 4 * (2 * self.member + row)))
 
-    def multiply_values(self):
-        for tile in range(self.tiles):
-            weights = [exp2(self.scores[key, tile] - finite_or_zero(self.peak[tile])) for key in range(4)]
-            self.total[tile] += (weights[0] + weights[1]) + (weights[2] + weights[3])
-            b = [pack_pair(self.dtype, *weights[key : key + 2]) for key in (0, 2)]
-            for chunk in range(self.size // 64):
-                for word in range(4):
-                    pairs = [(self.v[word, chunk, key], self.v[word, chunk, key + 1]) for key in (0, 2)]
-                    a = [Int32(cute.arch.prmt(*pair, halves)) for pair in pairs for halves in (0x5410, 0x7632)]
-                    places = [(row, 2 * word + column, chunk, tile) for column in range(2) for row in range(2)]
-                    sums = multiply_add(self.dtype, a, b, [self.values[place] for place in places])
-                    for place, value in zip(places, sums, strict=True):
-                        self.values[place] = value
+    def value_pairs(self, chunk, key):
+        """For each column of the lane's run, a word with that column of two neighbouring keys."""
+        selectors = (0x5410, 0x7632) if self.stored is self.dtype else (0x5140, 0x7362)
+        words = [(self.v[word, chunk, key], self.v[word, chunk, key + 1]) for word in range(self.v.shape[0])]
+        return self.widened([Int32(cute.arch.prmt(*pair, selector)) for pair in words for selector in selectors])
 
-    def finish(self, failed):
+    def multiply_values(self):
+        for first in range(0, self.step // 4, 4):
+            weights = [self.weigh(tile, first) for tile in range(self.tiles)]
+            for chunk in range(self.v_chunks):
+                early, late = self.value_pairs(chunk, first), self.value_pairs(chunk, first + 2)
+                for column in range(0, self.v_run, 2):
+                    a = early[column : column + 2] + late[column : column + 2]
+                    for tile in range(self.tiles):
+                        places = [(row, column + i, chunk, tile) for i in range(2) for row in range(2)]
+                        sums = multiply_add(self.dtype, a, weights[tile], [self.values[place] for place in places])
+                        for place, value in zip(places, sums, strict=True):
+                            self.values[place] = value
+
+    def weigh(self, tile, first):
+        weights = [exp2(self.scores[first + key, tile] - finite_or_zero(self.peak[tile])) for key in range(4)]
+        self.total[tile] += (weights[0] + weights[1]) + (weights[2] + weights[3])
+        return [pack_pair(self.dtype, *weights[key : key + 2]) for key in (0, 2)]
+
+    def finish(self, failed, has_sinks):
         for tile in range(self.tiles):
-            self.log_sums[tile], factor = close_row(
-                self.peak[tile], choose(failed, math.nan, across(4, self.total[tile]))
+            total, q_head = choose(failed, math.nan, across(4, self.total[tile])), self.own_place(tile)[1]
+            self.log_sums[tile], factor = cute_rows.close_piece_row(
+                self.scoring, q_head, has_sinks, self.peak[tile], total
             )
-            self.scale_values(tile, factor * self.out_scale)
+            self.scale_values(tile, factor)
         return Result(self.log_sums, self.values)
+
+
+def assign(registers, words):
+    for index, word in enumerate(words):
+        registers[index] = word

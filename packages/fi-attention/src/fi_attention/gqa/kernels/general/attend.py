@@ -5,8 +5,12 @@ import triton.language as tl
 
 from fi_attention.gqa.kernels.general.records import UNSPLIT, finite_or_zero, read_record, store_rows
 from fi_attention.gqa.kernels.general.requests import has_bad_page, locate
-from fi_attention.gqa.kernels.work import Header, Keys, Piece
+from fi_attention.gqa.kernels.general.sight import allowed_by_bits, horizon_of
+from fi_attention.gqa.kernels.work import Header, Keys, Piece, Sight
+from fi_core.kernels.formats import widen
 from fi_core.kernels.parts import at, wait_for_inputs
+
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.constexpr_function
@@ -15,30 +19,44 @@ def _padded(size):
 
 
 @triton.jit
+def _tanh(x):
+    """Near 0 the quotient loses its last bits, which a large cap would magnify."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp2(2 * LOG2_E * x) + 1))
+
+
+@triton.jit
 def attend(
-    q, k, v, page_ids, out, lse, plan, partials, errors, scale, out_scale, section,
+    q, k, v, page_ids, mask_bits, sinks, device_scale, device_out_scale, out, lse, plan, partials,
+    errors, scale, out_scale, soft_cap, block, section,
     GROUP: tl.constexpr, FANOUT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """A block for each piece of `plan` and each head. The `section` heads that run together are neighbours."""
     index, head = tl.program_id(0) // section, tl.program_id(1) * section + tl.program_id(0) % section
     wait_for_inputs()
-    piece = Piece(*read_record(plan, index + 1, 8))
+    piece, sight = Piece(*read_record(plan, index + 1, 8)), Sight(*read_record(plan, index + 1, 7, 8))
     if index >= Header(*read_record(plan, 0, 3)).pieces:
         return
     keys = Keys(k, None, page_ids, None, None, errors)
     QK_SIZE: tl.constexpr = q.shape[2]
     V_SIZE: tl.constexpr = out.shape[2]
+    DTYPE: tl.constexpr = tl.bfloat16 if q.ptr.dtype.element_ty == tl.bfloat16 else tl.float16
+    if device_scale is not None:
+        scale *= tl.load(device_scale.ptr)
+    if device_out_scale is not None:
+        out_scale *= tl.load(device_out_scale.ptr)
     rows = tl.arange(0, ROWS)
     qk_columns, v_columns = tl.arange(0, _padded(QK_SIZE))[None, :], tl.arange(0, _padded(V_SIZE))[None, :]
     present = rows < piece.q_count * GROUP
     where = (piece.q_first + rows[:, None] // GROUP, head * GROUP + rows[:, None] % GROUP, qk_columns)
-    queries = tl.load(at(q, where), present[:, None] & (qk_columns < QK_SIZE), 0.0)
+    queries = widen(tl.load(at(q, where), present[:, None] & (qk_columns < QK_SIZE), 0.0), DTYPE)
 
     failed = piece.failed != 0
     if keys.page_ids is not None:
         failed |= has_bad_page(keys, piece, 128)
     key_end = tl.where(failed, 0, piece.key_end)
-    visible_end = tl.minimum(piece.horizon + rows // GROUP, key_end)
+    floor, horizon = sight.floor + rows // GROUP, tl.minimum(horizon_of(sight, block, rows // GROUP), key_end)
 
     peak = tl.full((ROWS,), -float("inf"), tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
@@ -50,13 +68,24 @@ def attend(
         place = locate(keys, piece.origin, key, used) + (head // FANOUT,)
         k_tile = tl.load(at(keys.k, place + (qk_columns,)), used[:, None] & (qk_columns < QK_SIZE), 0.0)
         v_tile = tl.load(at(v, place + (v_columns,)), used[:, None] & (v_columns < V_SIZE), 0.0)
-        scores = tl.where(key[None, :] < visible_end[:, None], tl.dot(queries, k_tile.T) * scale, -float("inf"))
+        scores = tl.dot(queries, widen(k_tile, DTYPE).T) * scale
+        if soft_cap is not None:
+            scores = soft_cap * _tanh(scores * (1 / soft_cap))
+        visible = (key[None, :] >= floor[:, None]) & (key[None, :] < horizon[:, None])
+        if mask_bits is not None:
+            visible &= allowed_by_bits(mask_bits, sight, rows // GROUP, present, first, key_end, KEYS)
+        scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shift = finite_or_zero(new_peak)
         weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
-        values = tl.dot(weights.to(v_tile.dtype), v_tile, values * decay[:, None])
+        values = tl.dot(weights.to(DTYPE), widen(v_tile, DTYPE), values * decay[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
 
+    if sinks is not None:
+        sink = tl.load(at(sinks, (head * GROUP + rows % GROUP,)), piece.has_sinks != 0, -float("inf")) * LOG2_E
+        shift = finite_or_zero(tl.maximum(peak, sink))
+        decay = tl.exp2(peak - shift)
+        peak, total, values = tl.maximum(peak, sink), total * decay + tl.exp2(sink - shift), values * decay[:, None]
     total = tl.where(failed, float("nan"), total)
     values *= (out_scale / tl.where(total == 0, 1.0, total))[:, None]
     log_sums = peak + tl.log2(total)

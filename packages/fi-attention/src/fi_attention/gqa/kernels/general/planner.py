@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 
 from fi_attention.gqa.kernels.general.records import UNSPLIT, write_record
-from fi_attention.gqa.kernels.general.requests import find_keys, horizon_of, read_span
-from fi_attention.gqa.kernels.work import Header, Keys, Merge, Piece
+from fi_attention.gqa.kernels.general.requests import find_keys, read_span
+from fi_attention.gqa.kernels.general.sight import find_bits, find_positions, horizon_of, sight_of
+from fi_attention.gqa.kernels.work import Header, Keys, Merge, Piece, Rule
 from fi_core.kernels.parts import at, report, wait_for_inputs
 
 WIDE, NARROW = tl.constexpr(128), tl.constexpr(32)  # requests at a time: alone, and against every choice
@@ -27,9 +28,10 @@ class Problem(NamedTuple):
     q_indptr: Any
     requests: Any
     tokens: Any
-    causal: Any
+    rule: Any
     tile_tokens: Any
     tile_keys: Any
+    alignment: Any  # of a piece's first key
 
 
 class Request(NamedTuple):
@@ -37,11 +39,25 @@ class Request(NamedTuple):
     q_len: Any
     origin: Any
     kv_len: Any
+    diagonal: Any  # the key at which its first query sits
+    kv_offset: Any
+    mask_start: Any
+    real: Any
     failed: Any
     bad_queries: Any
     tiles: Any
-    longest: Any  # the key tiles that its last query tile visits
+    longest: Any  # the key tiles that its busiest query tile visits
     cost: Any
+
+
+@triton.jit
+def _key_tiles(problem, queries, diagonal, kv_len):
+    """About how many key tiles the busiest tile of a request's first `queries` visits."""
+    rule, kv_len = problem.rule, kv_len.to(tl.float32)
+    ahead = tl.where(rule.block > 0, rule.block - 1.0, float("inf"))
+    behind = tl.where(rule.window >= 0, rule.window + 0.0, float("inf"))
+    keys = tl.minimum(diagonal + queries + ahead, kv_len) - tl.maximum(diagonal - behind, 0.0)
+    return tl.maximum(tl.ceil(tl.minimum(keys, behind + problem.tile_tokens + ahead) * (1 / problem.tile_keys)), 1.0)
 
 
 @triton.jit
@@ -58,11 +74,17 @@ def _describe(problem, request, all_failed):
         q_first, q_len = tl.where(is_padding, used, q_first), tl.where(is_padding, problem.tokens - used, q_len)
         bad_queries |= (request == 0) & (q_first != 0)
     origin, kv_len, failed = find_keys(problem.keys, request, real)
-    tiles = tl.cdiv(q_len, problem.tile_tokens)
-    longest = tl.maximum(tl.cdiv(kv_len, problem.tile_keys), 1)
-    first_end = tl.minimum(horizon_of(problem.tile_tokens - 1, q_len, kv_len, problem.causal), kv_len)
-    cost = tiles * (longest + tl.maximum(tl.cdiv(first_end, problem.tile_keys), 1)).to(tl.float32) / 2
-    return Request(q_first, q_len, origin, kv_len, failed | (request > trusted), bad_queries, tiles, longest, cost)
+    diagonal, kv_offset, bad_offsets = find_positions(problem.rule, request, real, q_len, kv_len, problem.keys.errors)
+    mask_start, bad_mask = find_bits(
+        problem.rule, request, real & ~bad_queries, q_first, q_len, kv_len, problem.keys.errors
+    )
+    failed |= bad_offsets | bad_mask | (request > trusted)
+    kv_len, tiles = tl.where(failed, 0, kv_len), tl.cdiv(q_len, problem.tile_tokens)
+    longest = _key_tiles(problem, q_len, diagonal, kv_len)
+    cost = tiles * (longest + _key_tiles(problem, tl.minimum(problem.tile_tokens, q_len), diagonal, kv_len)) / 2
+    return Request(
+        q_first, q_len, origin, kv_len, diagonal, kv_offset, mask_start, real, failed, bad_queries, tiles, longest, cost
+    )
 
 
 @triton.jit
@@ -102,29 +124,35 @@ def _write_pieces(problem, found, parts, plan, first_piece, first_merge, first_s
         part, tile = index // found.tiles, found.tiles - 1 - index % found.tiles
         query = tile * problem.tile_tokens
         q_first, q_count = found.q_first + query, tl.minimum(found.q_len - query, problem.tile_tokens)
-        horizon = horizon_of(query, found.q_len, found.kv_len, problem.causal)
-        visible = tl.maximum(tl.minimum(horizon + q_count - 1, found.kv_len), 0)
-        step = tl.cdiv(tl.cdiv(visible, problem.tile_keys), parts) * problem.tile_keys
-        key_first, key_end = tl.minimum(part * step, visible), tl.minimum((part + 1) * step, visible)
+        sight = sight_of(problem.rule, found, query)
+        start = tl.maximum(sight.floor, 0) // problem.alignment * problem.alignment
+        end = tl.minimum(horizon_of(sight, problem.rule.block, q_count - 1), found.kv_len)
+        step = tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), problem.tile_keys), parts) * problem.tile_keys
+        key_first, key_end = start + part * step, tl.minimum(start + (part + 1) * step, end)
+        key_first, key_end = tl.where(key_first < key_end, key_first, 0), tl.where(key_first < key_end, key_end, 0)
         slot = tl.where(parts > 1, first_slot + tile * parts + part, UNSPLIT)
-        piece = Piece(q_first, q_count, found.origin, key_first, key_end, horizon, slot, found.failed)
+        has_sinks = tl.where(part == 0, found.real.to(tl.int32), 0)
+        piece = Piece(q_first, q_count, found.origin, key_first, key_end, slot, found.failed, has_sinks)
         write_record(plan, 1 + first_piece + index, piece, index < found.tiles * parts)
+        write_record(plan, 1 + first_piece + index, sight, index < found.tiles * parts, len(piece))
         merge = Merge(q_first, q_count, slot, parts)
         write_record(plan, plan.shape[0] - 1 - first_merge - tile, merge, index < tl.where(parts > 1, found.tiles, 0))
 
 
 @triton.jit
 def plan_pieces(
-    cache, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, plan, errors,
-    causal, requests, tokens, heads, workers, slots, TILE_TOKENS: tl.constexpr, TILE_KEYS: tl.constexpr,
+    cache, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, q_offsets, kv_offsets, mask_bits, mask_indptr, plan,
+    errors, block, window, requests, tokens, heads, workers, slots,
+    TILE_TOKENS: tl.constexpr, TILE_KEYS: tl.constexpr, ALIGNMENT: tl.constexpr,
 ):  # fmt: skip
     keys = Keys(cache, kv_indptr, page_ids, last_page_len, kv_lens, errors)
-    problem = Problem(keys, q_indptr, requests, tokens, causal, TILE_TOKENS, TILE_KEYS)
+    rule = Rule(block, window, q_offsets, kv_offsets, mask_bits, mask_indptr)
+    problem = Problem(keys, q_indptr, requests, tokens, rule, TILE_TOKENS, TILE_KEYS, ALIGNMENT)
     own_count = tl.cdiv(requests + 1, tl.num_programs(0))
     own_first = tl.program_id(0) * own_count
     wait_for_inputs()
 
-    costs, lengths = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.int32)
+    costs, lengths = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32)
     for first in tl.range(0, requests + 1, WIDE, num_stages=1):
         found = _describe(problem, first + tl.arange(0, WIDE), False)
         costs += tl.where(found.bad_queries, float("nan"), found.cost)

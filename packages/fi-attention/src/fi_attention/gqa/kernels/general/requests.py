@@ -1,4 +1,4 @@
-"""Where a request's keys lie and which of them a query sees. Every index is checked here before it is used."""
+"""Where a request's keys lie. Every index is checked here before it is used."""
 
 import triton
 import triton.language as tl
@@ -42,12 +42,6 @@ def find_keys(keys, request, present):
             report(keys.errors, "kv_lens", failed)
             origin, length = request, given.to(tl.int32)
     return origin, tl.where(failed, 0, length), failed
-
-
-@triton.jit
-def horizon_of(query, q_len, kv_len, causal):
-    """The mask: a request's query sees the keys before this one, and each later query sees one more."""
-    return tl.where(causal != 0, kv_len - q_len + query + 1, kv_len)
 
 
 @triton.jit

@@ -4,31 +4,21 @@ Each step issues the next tile's Q K^T and the last tile's P V together, then ta
 warpgroups take turns on the tensor cores. Steps run on across pieces, so that storing one hides under the next.
 """
 
-import math
-import operator
-
 import cutlass
-from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
+from cutlass import Float32, Int32, Uint32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
-from fi_attention.gqa.kernels.cute_rows import SLACK, across, choose, close_row, exp2, finite_or_zero
 from fi_attention.gqa.kernels.hopper.shared import HEAD, NO_MORE_WORK, tile_count
-from fi_core.kernels.cute_parts import by_row, start_product
-
-
-def fold(values, combine):
-    """Four chains, because one would leave the warp waiting on each result."""
-    chains = values[:4]
-    for index, value in enumerate(values[4:]):
-        chains[index % 4] = combine(chains[index % 4], value)
-    return combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]))
+from fi_attention.gqa.kernels.hopper.softmax import Softmax
+from fi_attention.gqa.kernels.hopper.widen import convert_query
+from fi_core.kernels.cute_parts import by_row, computed_here, start_product
 
 
 class Compute:
-    def __init__(self, config, shared, warp_index, output, scale, out_scale, gathered):
+    def __init__(self, config, shared, warp_index, output, q_dtype, rule, scoring, gathered):
         self.config, self.shared, self.output = config, shared, output
-        self.scale, self.out_scale, self.gathered = scale, out_scale, gathered
+        self.q_dtype, self.has_bits, self.gathered = q_dtype, rule.bits is not None, gathered
         self.dtype, self.size = shared.v.element_type, cute.size(shared.v, mode=[1])
         self.team, self.lane = warp_index >> 2, cute.arch.lane_idx()
         self.first_row = warp_index * 16 + (self.lane >> 2)
@@ -49,9 +39,7 @@ class Compute:
         self.values = cute.make_rmem_tensor(self.pv.partition_shape_C((config.rows, self.size)), Float32)
         # wgmma wants its A operand in the very order in which it leaves an accumulator.
         self.weights = cute.make_rmem_tensor(((2, 2, 2), 1, config.keys // 16), self.dtype)
-        self.peak, self.total, self.decay, self.log_sum, self.factor = (
-            cute.make_rmem_tensor(2, Float32) for _ in range(5)
-        )
+        self.softmax = Softmax(config, self.scores, self.first_row, rule, scoring)
 
     @cute.jit
     def run(self):
@@ -61,7 +49,7 @@ class Compute:
         if more:
             if self.team == self.config.teams - 1:
                 self.pass_turn()
-            self.shared.q_ring.wait_full(turn)
+            self.wait_for_queries(turn)
             self.start_scores(turn, step)
             self.pass_turn()
             self.open_piece(turn, step, 0)
@@ -70,7 +58,7 @@ class Compute:
                 step = self.rest_of_piece(turn, step + 1)
                 more = self.shared.wait_for_head(turn + 1) != NO_MORE_WORK
                 if more:
-                    self.shared.q_ring.wait_full(turn + 1)
+                    self.wait_for_queries(turn + 1)
                     self.start_scores(turn + 1, step)
                     self.start_values(step - 1)
                     self.pass_turn()
@@ -90,37 +78,53 @@ class Compute:
 
     @cute.jit
     def rest_of_piece(self, turn, step):
-        """All tiles after the first, which `step` follows."""
-        piece, keys = self.shared.piece(turn), self.config.keys
+        """All tiles after the first, which `step` follows. Those from `low` up to `high` need no mask."""
+        piece, sight, keys = self.shared.piece(turn), self.shared.sight(turn), self.config.keys
         left = tile_count(piece, keys) - 1
-        unmasked = cutlass.min(Int32(Uint32(cutlass.max(piece.horizon - piece.key_first, 0)) // keys), left)
-        left, unmasked = cute.arch.make_warp_uniform(left), cute.arch.make_warp_uniform(unmasked)
-        for done in cutlass.range(left - unmasked, unroll=1):
-            self.next_tile(turn, step + done, left - 1 - done)
-        for later in cutlass.range(step + left - unmasked, step + left, unroll=1):
-            self.next_tile(turn, later, None)
+        end = cutlass.min(sight.horizon, sight.masked_from) if const_expr(self.has_bits) else sight.horizon
+        high = cutlass.min(Int32(Uint32(cutlass.max(end - piece.key_first, 0)) // keys), left)
+        low = Int32(Uint32(cutlass.max(sight.floor + piece.q_count - 2 + keys - piece.key_first, 0)) // keys)
+        left, high, low = map(cute.arch.make_warp_uniform, (left, high, cutlass.min(low, high)))
+        after = step + left
+        while step < after:
+            for current in cutlass.range(step, after - high, unroll=1):
+                self.next_tile(turn, current, after - 1 - current)
+            for current in cutlass.range(after - high, after - low, unroll=1):
+                self.next_tile(turn, current, None)
+            step, high, low = after - low, Int32(0), Int32(0)
         self.shared.q_ring.release(turn, self.lane == 0)
-        return step + left
+        return after
 
     @cute.jit
     def next_tile(self, turn, step, masked_tile):
         self.start_scores(turn, step)
         self.start_values(step - 1)
         self.pass_turn()
+        visible = None if const_expr(masked_tile is None) else self.find_visible(turn, masked_tile)
         self.finish_scores(step, 1)
-        if const_expr(masked_tile is not None):
-            self.mask(turn, masked_tile)
-        grew = self.softmax(False)
+        grew = self.softmax.weigh(visible, False)
         self.finish_values(step - 1)
         self.round_weights()
         if cute.arch.vote_any_sync(grew):
-            self.scale_values(self.decay)
+            self.scale_values(self.softmax.decay)
 
     def open_piece(self, turn, step, still_running):
-        last_tile = tile_count(self.shared.piece(turn), self.config.keys) - 1
+        visible = self.find_visible(turn, tile_count(self.shared.piece(turn), self.config.keys) - 1)
         self.finish_scores(step, still_running)
-        self.mask(turn, last_tile)
-        self.softmax(True)
+        self.softmax.weigh(visible, True)
+
+    def find_visible(self, turn, tile):
+        return self.softmax.find_visible(self.shared.piece(turn), self.shared.sight(turn), tile)
+
+    def wait_for_queries(self, turn):
+        ring, q = self.shared.q_ring, self.shared.q
+        ring.wait_full(turn)
+        if self.q_dtype is not self.dtype:
+            tile, first_row = q.iterator + q.layout((0, 0, ring.stage(turn))), computed_here(self.first_row)
+            for row in range(2):
+                sizes = self.config.rows, cute.size(q, mode=[1])
+                self.softmax.rescale(row, convert_query(self.q_dtype, tile, *sizes, first_row + 8 * row))
+            cute.arch.fence_view_async_shared()  # the turn's barrier then gathers the warpgroup
 
     def take_turn(self):
         cute.arch.barrier(barrier_id=1 + self.team, number_of_threads=256)
@@ -156,34 +160,6 @@ class Compute:
         warpgroup.wait_group(0)
         self.shared.v_ring.release(step, self.lane == 0)
 
-    def mask(self, turn, tile):
-        piece, scores = self.shared.piece(turn), by_row(self.scores)
-        first_key = piece.key_first + tile * self.config.keys + (self.lane & 3) * 2
-        for row in range(2):
-            query = Int32(Uint32(self.first_row + 8 * row) // self.config.group)
-            visible = cutlass.min(piece.horizon + query, piece.key_end) - first_key
-            for column in range(cute.size(scores, mode=[1])):
-                seen = visible > column // 2 * 8 + column % 2
-                scores[row, column] = choose(seen, scores[row, column], -math.inf)
-
-    def softmax(self, is_first):
-        """Turn scores into weights. Returns whether a row's maximum moved, so that its output must decay."""
-        scores, grew = by_row(self.scores), Boolean(False)
-        columns = range(cute.size(scores, mode=[1]))
-        for row in range(2):
-            peak = across(4, fold([scores[row, c] for c in columns], cute.arch.fmax), cute.arch.fmax) * self.scale
-            if not is_first:
-                moves = peak > self.peak[row] + SLACK
-                self.decay[row] = choose(moves, exp2(self.peak[row] - peak), 1.0)
-                peak, grew = choose(moves, peak, self.peak[row]), grew | moves
-            self.peak[row] = peak
-            shift = finite_or_zero(peak)
-            for column in columns:
-                scores[row, column] = exp2(scores[row, column] * self.scale - shift)
-            total = fold([scores[row, column] for column in columns], operator.add)
-            self.total[row] = total if is_first else self.total[row] * self.decay[row] + total
-        return grew
-
     def round_weights(self):
         cute.make_tensor(self.weights.iterator, self.scores.layout).store(self.scores.load().to(self.dtype))
 
@@ -193,12 +169,8 @@ class Compute:
             values[row, None].store(values[row, None].load() * factors[row])
 
     def close_sums(self, turn):
-        failed = self.shared.piece(turn).failed != 0
-        for row in range(2):
-            self.log_sum[row], factor = close_row(self.peak[row], choose(failed, math.nan, across(4, self.total[row])))
-            self.factor[row] = factor * self.out_scale
+        self.softmax.close(self.shared.piece(turn), self.shared.slot(turn)[HEAD])
 
     def store(self, turn):
-        self.scale_values(self.factor)
-        piece, head = self.shared.piece(turn), self.shared.slot(turn)[HEAD]
-        self.output.store(self.values, self.log_sum, piece, head)
+        self.scale_values(self.softmax.factor)
+        self.output.store(self.values, self.softmax.log_sum, self.shared.piece(turn), self.shared.slot(turn)[HEAD])

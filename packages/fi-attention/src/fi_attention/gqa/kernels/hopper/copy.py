@@ -10,9 +10,11 @@ from cutlass import Int32, Int64, Uint32, const_expr, cute
 
 from fi_attention.gqa.kernels.cute_keys import is_bad_page, read_page
 from fi_attention.gqa.kernels.hopper.shared import FAILED, tile_count
+from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES, chunk_of, own_chunks, widen_rows
 from fi_attention.gqa.kernels.work import Keys
 from fi_core.kernels.cute_parts import (
     BOX_COLUMNS,
+    arrive,
     arrive_after_copies,
     copy_or_zero,
     in_units,
@@ -22,9 +24,9 @@ from fi_core.kernels.cute_parts import (
 
 
 def box_rows(cache, keys):
-    """The keys in one copy, which must not cross a page. 1 if that is under the 8 that the copy engine needs."""
+    """The keys in one copy, which must not cross a page. 1 where the copy engine cannot serve: it needs 8."""
     rows = keys if cute.rank(cache) == 3 else math.gcd(cache.shape[1], keys)
-    return rows if rows >= 8 else 1
+    return rows if rows >= 8 and cache.element_type.width == 16 else 1
 
 
 def copying_warps(cache, keys):
@@ -94,8 +96,17 @@ class TileCopy:
         tile = self.tiles.iterator + self.tiles.layout((0, 0, self.ring.stage(step)))
         if self.box > 1:
             self.copy_boxes(*places[0], tile, self.ring.full(step))
+        elif self.cache.element_type.width == 16:
+            targets = [chunk_of(tile, self.first_row + (self.lane >> 3) + row, self.lane & 7) for row in (0, 4)]
+            self.gather_rows(places, targets)
+            arrive_after_copies(self.ring.full(step))
         else:
-            self.gather_rows(places, tile, self.ring.full(step))
+            own = own_chunks(tile, self.first_row + (self.lane >> 2))
+            offsets = self.gather_rows(places, own[:1])
+            cute.arch.inline_ptx("cp.async.wait_all;")
+            widen_rows(self.cache.element_type, own, offsets)
+            cute.arch.sync_warp()
+            arrive(self.ring.full(step), self.lane == 0)
 
     @cute.jit
     def copy_boxes(self, offset, rows, tile, full):
@@ -109,19 +120,17 @@ class TileCopy:
                 for column in cutlass.range_constexpr(0, self.size, BOX_COLUMNS):
                     load_box(self.descriptor, (column, *place), first_row + column * self.config.keys, full)
 
-    def gather_rows(self, places, tile, full):
-        """Eight lanes move 128 bytes of a row, and swizzle them as the copy engine would."""
-        chunk, own_row = self.lane & 7, self.lane >> 3
-        targets = [
-            Int32(tile.toint()) + 128 * (self.first_row + row) + 16 * (chunk ^ row) for row in (own_row, own_row + 4)
-        ]
+    def gather_rows(self, places, targets):
+        """Lanes move 16 bytes each, and go to each of their `targets` to fill 8 rows. Returns the offsets from those."""
+        lanes, offsets = 4 * len(targets), []  # that share 64 columns of a row
+        chunk, own_row = self.lane & lanes - 1, Int32(Uint32(self.lane) // lanes)
         for round, (offset, rows) in enumerate(places):
             # The lowest bit of an address is free to say that the row is to be loaded.
             own_address = self.cache.iterator.toint() + 16 * offset + rows
-            for first in range(0, 32, 4):
+            for first in range(0, 32, 32 // lanes):
                 address = cute.arch.shuffle_sync(own_address, first + own_row)
                 source, present = (address & -2) + 16 * chunk, Int32(address) & 1
-                for half in range(self.size // BOX_COLUMNS):
-                    target = targets[first // 4 % 2] + 128 * (half * self.config.keys + 32 * round + first // 8 * 8)
-                    copy_or_zero(target, source + 128 * half, present)
-        arrive_after_copies(full)
+                for block in range(self.size // BOX_COLUMNS):
+                    offsets.append(ROW_BYTES * (block * self.config.keys + 32 * round + first // 8 * 8))
+                    copy_or_zero(targets[first % 8 // 4] + offsets[-1], source + 16 * lanes * block, present)
+        return offsets

@@ -4,8 +4,9 @@ import cutlass
 from cutlass import Int32, Uint32, cute
 
 from fi_attention.gqa.kernels.hopper.shared import HEAD, NO_MORE_WORK
+from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES
 from fi_attention.gqa.kernels.work import RECORD_WORDS, Header
-from fi_core.kernels.cute_parts import BOX_COLUMNS, load_box
+from fi_core.kernels.cute_parts import load_box
 
 PIECES, TICKETS_TAKEN = map(Header._fields.index, ("pieces", "tickets_taken"))
 
@@ -15,7 +16,7 @@ class Load:
         self.config, self.shared, self.copy, self.lane = config, shared, copy, cute.arch.lane_idx()
 
     @cute.jit
-    def lead(self, q_map, plan, heads, section):
+    def lead(self, q_map, q_bytes: cutlass.Constexpr, plan, heads, section):
         """Tickets count through sections of heads, then pieces, then the heads of a section."""
         ticket, turn, step = Int32(cute.arch.block_idx()[0]), Int32(0), Int32(0)
         pieces = plan[0, PIECES]
@@ -25,7 +26,7 @@ class Load:
             word = plan[index + 1, self.lane % RECORD_WORDS]
             self.shared.q_ring.wait_empty(turn)
             self.announce(turn, word, head)
-            self.load_queries(q_map, turn, head)
+            self.load_queries(q_map, q_bytes, turn, head)
             step = self.copy.copy_piece(turn, head, step)
             # Taking the ticket no sooner than this keeps blocks from claiming work that others could start.
             if self.lane == 0:
@@ -52,11 +53,14 @@ class Load:
             cute.arch.mbarrier_arrive(self.shared.mail_ring.full(turn))
 
     @cute.jit
-    def load_queries(self, q_map, turn, head):
+    def load_queries(self, q_map, q_bytes: cutlass.Constexpr, turn, head):
         tiles, ring, group = self.shared.q, self.shared.q_ring, self.config.group
-        q_first, size = self.shared.piece(turn).q_first, cute.size(tiles, mode=[1])
+        q_first, columns = self.shared.piece(turn).q_first, range(0, cute.size(tiles, mode=[1]), ROW_BYTES // q_bytes)
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(ring.full(turn), self.config.rows // group * group * size * 2)
-            for column in cutlass.range_constexpr(0, size, BOX_COLUMNS):
+            cute.arch.mbarrier_arrive_and_expect_tx(
+                ring.full(turn), self.config.rows // group * group * len(columns) * ROW_BYTES
+            )
+            for index in cutlass.range_constexpr(len(columns)):
+                column = columns[index]
                 destination = tiles.iterator + tiles.layout((0, column, ring.stage(turn)))
                 load_box(q_map, (column, head * group, q_first), destination, ring.full(turn))

@@ -5,7 +5,7 @@ from cutlass import Int32, const_expr, cute
 
 from fi_attention.gqa.kernels.cute_rows import place_of
 from fi_attention.gqa.kernels.work import UNSPLIT
-from fi_core.kernels.cute_parts import by_row, computed_here, pack_pair, store_words
+from fi_core.kernels.cute_parts import by_row, computed_here, copy_converted, pack_pair, store_words
 
 
 def transpose_among_four(words, lane):
@@ -32,14 +32,17 @@ class Output:
             row, own = self.first_row + 8 * index + (lane >> 2), by_row(values)[index, (None, None)]
             present, place = row < piece.q_count * self.group, place_of(row, piece.q_first, head, self.group)
             if cute.arch.make_warp_uniform(piece.slot) == UNSPLIT:
-                self.store_final(own, place, lane, present)
+                if const_expr(self.dtype.width == 16):
+                    self.store_wide(own, place, lane, present)
+                elif present:
+                    self.store_pairs(own, self.out[*place, None], lane)
                 if const_expr(self.lse is not None):
                     if present:
                         self.store_log_sum(log_sums[index], place)
             elif present:
                 self.store_partial(own, log_sums[index], self.partials[piece.slot, head, row, None], lane)
 
-    def store_final(self, own, place, lane, present):
+    def store_wide(self, own, place, lane, present):
         """The four lanes of a row trade their pairs of columns, so that each writes 16 bytes at a time."""
         address = self.out[*place, None].iterator.toint() + 16 * (lane & 3)
         for first in range(0, self.size // 8, 4):
@@ -49,7 +52,10 @@ class Output:
     def store_log_sum(self, log_sum, place):
         self.lse[place] = log_sum
 
-    def store_partial(self, own, log_sum, partial, lane):
+    def store_pairs(self, own, row, lane):
         for pair in range(self.size // 8):
-            cute.autovec_copy(own[None, pair], cute.local_tile(partial, (2,), (4 * pair + (lane & 3),)))
+            copy_converted(own[None, pair], cute.local_tile(row, (2,), (4 * pair + (lane & 3),)))
+
+    def store_partial(self, own, log_sum, partial, lane):
+        self.store_pairs(own, partial, lane)
         partial[self.size] = log_sum

@@ -11,12 +11,15 @@ from cutlass.experimental.cuda.tensor_map import TensorMap
 from cutlass.experimental.primitives import prefetch_tensormap
 from cutlass.memory import SmemAllocator
 
+from fi_attention.gqa.kernels.cute_rows import product_dtype
 from fi_attention.gqa.kernels.hopper.compute import Compute
 from fi_attention.gqa.kernels.hopper.copy import TileCopy, box_rows, copying_warps
 from fi_attention.gqa.kernels.hopper.load import Load
 from fi_attention.gqa.kernels.hopper.output import Output
 from fi_attention.gqa.kernels.hopper.shared import MAILBOX_SLOTS, MAILBOX_WORDS, Shared
-from fi_core.kernels.cute_parts import BOX_COLUMNS, in_units, make_ring, row_map, tensor_map
+from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES
+from fi_attention.gqa.kernels.work import Rule, Scoring
+from fi_core.kernels.cute_parts import in_units, make_ring, row_map, tensor_map
 
 
 class PrefillAttention:
@@ -27,14 +30,32 @@ class PrefillAttention:
 
     @cute.jit
     def __call__(
-        self, blocks: Int32, grid_y: Int32, grid_z: Int32, q, k, v, page_ids, out, lse, plan, partials,
-        errors: Int64, scale: Float32, out_scale: Float32, section: Int32, stream,
+        self, blocks: Int32, grid_y: Int32, grid_z: Int32, q, k, v, page_ids, mask_bits, sinks, device_scale,
+        device_out_scale, out, lse, plan, partials, errors: Int64, scale: Float32, out_scale: Float32, soft_cap,
+        block: Int32, section: Int32, stream,
     ):  # fmt: skip
-        q_box = [BOX_COLUMNS, self.group, self.rows // self.group]
-        q_map = tensor_map(q, q.shape[::-1], in_units(q)[::-1], q_box)
-        k_map, v_map = (row_map(x, in_units(x)[-2], box_rows(x, self.keys)) for x in (k, v))
+        q_box = [8 * ROW_BYTES // q.element_type.width, self.group, self.rows // self.group]
+        q_map = k_map = v_map = tensor_map(q, q.shape[::-1], in_units(q)[::-1], q_box)
+        if cutlass.const_expr(box_rows(k, self.keys) > 1):
+            k_map, v_map = (row_map(x, in_units(x)[-2], box_rows(x, self.keys)) for x in (k, v))
+        rule = Rule(block, None, None, None, mask_bits, None)  # the plan has the rest
+        scoring = Scoring(scale, out_scale, soft_cap, sinks, device_scale, device_out_scale)
         self.kernel(
-            q_map, k_map, v_map, k, v, page_ids, out, lse, plan, partials, errors, scale, out_scale, section
+            q_map,
+            k_map,
+            v_map,
+            q.element_type,
+            k,
+            v,
+            page_ids,
+            rule,
+            scoring,
+            out,
+            lse,
+            plan,
+            partials,
+            errors,
+            section,
         ).launch(
             grid=(blocks, 1, 1), block=(128 + 128 * self.teams, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
         )
@@ -64,10 +85,11 @@ class PrefillAttention:
         q_map: cutlass.GridConstant[TensorMap],
         k_map: cutlass.GridConstant[TensorMap],
         v_map: cutlass.GridConstant[TensorMap],
-        k, v, page_ids, out, lse, plan, partials, errors: Int64, scale: Float32, out_scale: Float32, section: Int32,
+        q_dtype: cutlass.Constexpr, k, v, page_ids, rule, scoring, out, lse, plan, partials, errors: Int64,
+        section: Int32,
     ):  # fmt: skip
         warp, copiers = cute.arch.make_warp_uniform(cute.arch.warp_idx()), copying_warps(k, self.keys)
-        shared = self.allocate(out.element_type, k.shape[-1], v.shape[-1])
+        shared = self.allocate(product_dtype(k), k.shape[-1], v.shape[-1])
         if cute.arch.thread_idx()[0] == 0:
             initialise(shared, copiers, 4 * self.teams, (q_map, k_map, v_map))
         cute.arch.sync_threads()
@@ -79,7 +101,7 @@ class PrefillAttention:
             # Even warps copy keys, and odd ones values.
             if warp == 0:
                 leader_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, page_ids, errors, 0)
-                Load(self, shared, leader_k).lead(q_map, plan, out.shape[1] // self.group, section)
+                Load(self, shared, leader_k).lead(q_map, q_dtype.width // 8, plan, out.shape[1] // self.group, section)
             elif (warp & 1 == 1) & (warp < 2 * copiers):
                 copy_v = TileCopy(self, shared, v, v_map, shared.v, shared.v_ring, page_ids, errors, warp >> 1)
                 Load(self, shared, copy_v).follow()
@@ -90,7 +112,7 @@ class PrefillAttention:
         else:
             cute.arch.setmaxregister_increase(232 if self.teams == 2 else 160)
             output = Output(self.group, warp - 4, out, lse, partials)
-            Compute(self, shared, warp - 4, output, scale, out_scale, gathered=copiers > 1).run()
+            Compute(self, shared, warp - 4, output, q_dtype, rule, scoring, gathered=copiers > 1).run()
 
 
 def initialise(shared, copiers, computers, descriptors):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import cute
 
-from fi_attention.gqa.kernels.work import RECORD_WORDS, Piece
+from fi_attention.gqa.kernels.work import RECORD_WORDS, Piece, Sight
 
 # A slot holds a piece and then its head. Nobody waits for a slot to empty: the query buffers already keep the
 # writer within three pieces of the slowest reader.
@@ -29,7 +29,11 @@ class Shared(NamedTuple):
 
     def piece(self, turn):
         slot = self.slot(turn)
-        return Piece(*(slot[word] for word in range(RECORD_WORDS)))
+        return Piece(*(slot[word] for word in range(len(Piece._fields))))
+
+    def sight(self, turn):
+        slot = self.slot(turn)
+        return Sight(*(slot[len(Piece._fields) + word] for word in range(len(Sight._fields))))
 
     def wait_for_head(self, turn):
         self.mail_ring.wait_full(turn)

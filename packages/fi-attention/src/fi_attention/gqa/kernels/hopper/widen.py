@@ -1,0 +1,43 @@
+"""Turns rows in shared memory into fp16, in place, for products with an FP8 cache.
+
+A tile is a stack of blocks, 64 columns wide. Four lanes share a row of a block, and each ends up with 16 columns.
+"""
+
+from cutlass import Int32, cute
+
+from fi_attention.gqa.kernels.cute_rows import queries_as_fp16
+from fi_core.kernels.cute_parts import BOX_COLUMNS, load_shared, store_shared, widen_fp8
+
+ROW_BYTES = 2 * BOX_COLUMNS
+
+
+def chunk_of(tile, row, chunk):
+    """The shared address of a row's `chunk`-th 16 bytes in the tile's first block, as the copy engine swizzles them."""
+    return Int32(tile.toint()) + ROW_BYTES * row + 16 * (chunk ^ row & 7)
+
+
+def own_chunks(tile, row):
+    return [chunk_of(tile, row, 2 * (cute.arch.lane_idx() & 3) + half) for half in range(2)]
+
+
+def widen_rows(dtype, own, offsets):
+    """At each offset from the first of the lane's `own` chunks lie 16 FP8 values, which it spreads over both."""
+    for first in range(0, len(offsets), 2):
+        loaded = [(offset, load_shared(own[0] + offset)) for offset in offsets[first : first + 2]]
+        for offset, words in loaded:
+            for half in range(2):
+                store_shared(own[half] + offset, widen_fp8(dtype, words[2 * half : 2 * half + 2]))
+
+
+def convert_query(dtype, tile, rows, size, row):
+    """FP8 queries arrive 128 columns wide, in every other block. Returns the factor for the row's scores."""
+    blocks, block_bytes = range(size // BOX_COLUMNS), rows * ROW_BYTES
+    sources = targets = [chunk + block * block_bytes for block in blocks for chunk in own_chunks(tile, row)]
+    if dtype.width == 8:
+        member = cute.arch.lane_idx() & 3
+        sources = [chunk_of(tile, row, block % 2 * 4 + member) + block // 2 * 2 * block_bytes for block in blocks]
+    words, factor = queries_as_fp16(dtype, [word for source in sources for word in load_shared(source)])
+    cute.arch.sync_warp()
+    for index, target in enumerate(targets):
+        store_shared(target, words[4 * index : 4 * index + 4])
+    return factor
