@@ -24,6 +24,10 @@ def test_the_attention_examples_run():
     assert run_examples("docs/attention.md")["out"].shape == (2, 32, 128)
 
 
+def test_the_wrapper_examples_run():
+    assert run_examples("docs/attention-wrappers.md")["out"].shape == (2, 32, 128)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())

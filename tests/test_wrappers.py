@@ -1,83 +1,33 @@
-"""FlashInfer's batch wrappers: what they pass on to `attention`, and what they refuse."""
+"""The decode and prefill wrappers: their tables, their graph mode, and what they refuse."""
 
-import inspect
 import math
 
 import pytest
 import torch
 
 import fi_core
-from attention_cases import DECODE, POISON, PREFILL, RAGGED, Case
-from fi_attention import (
-    BatchDecodeWithPagedKVCacheWrapper,
-    BatchPrefillWithPagedKVCacheWrapper,
-    BatchPrefillWithRaggedKVCacheWrapper,
-    attention,
+from attention_cases import DECODE, POISON, Case
+from fi_attention import attention
+from wrapper_cases import (
+    CPU,
+    CUDA,
+    META,
+    WRAPPERS,
+    causal_if_prefill,
+    each_kind,
+    graph_mode,
+    ints,
+    later_cases,
+    make_case,
+    make_wrapper,
+    paged_kinds,
+    plan,
+    planned,
+    prefill_kinds,
+    roomy_case,
+    run,
+    tables_of,
 )
-
-CPU, CUDA, META = map(torch.device, ("cpu", "cuda", "meta"))
-CONFIGS = {"decode": DECODE, "paged": PREFILL, "ragged": RAGGED}
-WRAPPERS = {
-    "decode": BatchDecodeWithPagedKVCacheWrapper,
-    "paged": BatchPrefillWithPagedKVCacheWrapper,
-    "ragged": BatchPrefillWithRaggedKVCacheWrapper,
-}
-each_kind = pytest.mark.parametrize("kind", WRAPPERS)
-paged_kinds = pytest.mark.parametrize("kind", ["decode", "paged"])
-prefill_kinds = pytest.mark.parametrize("kind", ["paged", "ragged"])
-
-
-def make_case(kind, device, q_lens=(40, 0, 3, 9), kv_lens=(70, 5, 0, 300), changes=None, **options):
-    config = CONFIGS[kind]._replace(**changes or {})
-    return Case(config, 1 if kind == "decode" else q_lens, kv_lens, device, **options)
-
-
-def tables_of(case, device=None):
-    return [table.to(device, copy=True) for table in case.batch[1:] if table is not None]
-
-
-def make_wrapper(kind, device, kv_layout="NHD", buffers=None, **options):
-    arguments = () if buffers is None else (True, False, *buffers) if kind == "decode" else (True, *buffers)
-    return WRAPPERS[kind](torch.empty(0, dtype=torch.uint8, device=device), kv_layout, *arguments, **options)
-
-
-def plan(wrapper, case, tables=None, **options):
-    config = case.config
-    sizes = (case.heads, case.kv_heads, config.size, config.page_size)
-    wrapper.plan(*(tables or tables_of(case, CPU)), *filter(None, sizes), **{"q_data_type": config.dtype} | options)
-
-
-def planned(kind, case, **options):
-    wrapper = make_wrapper(kind, case.device)
-    plan(wrapper, case, **options)
-    return wrapper
-
-
-def run(wrapper, case, *args, **options):
-    cache = ((case.k, case.v),) if case.config.page_size else (case.k, case.v)
-    return wrapper.run(case.q, *cache, *args, **{"return_lse": True} | options)
-
-
-def graph_mode(kind, device, **options):
-    """A case whose tables are the buffers of a wrapper, with room for `later_cases`."""
-    case = roomy_case(kind, device, [150] * 4, [150] * 4)
-    buffers = [table for table in case.batch[1:] if table is not None]
-    return case, make_wrapper(kind, device, buffers=buffers, **options)
-
-
-def roomy_case(kind, device, q_lens, kv_lens):
-    padding = 0 if kind == "decode" else 600 - sum(q_lens)
-    return make_case(kind, device, q_lens, kv_lens, padding=padding, room=8000 if kind == "ragged" else 500)
-
-
-def later_cases(kind, device):
-    yield roomy_case(kind, device, [30, 1, 0, 9], [7000, 3, 70, 0])
-    yield roomy_case(kind, device, [0, 0, 0, 0], [0, 0, 0, 0])
-    yield roomy_case(kind, device, [1, 1, 597, 1], [900, 16, 600, 17])
-
-
-def causal_if_prefill(kind):
-    return {} if kind == "decode" else {"causal": True}
 
 
 @each_kind
@@ -209,55 +159,13 @@ def test_hints_and_options_that_are_off_change_nothing(kind):
 
 
 TENSOR = torch.ones(8)
-UNIMPLEMENTED = {
-    **dict.fromkeys(["window_left", "window_right", "fixed_split_size", "token_pos_in_items_len"], 4),
-    **dict.fromkeys(["logits_soft_cap", "rope_scale", "rope_theta", "o_scale"], 30.0),
-    **dict.fromkeys(["disable_split_kv", "batch_invariant", "use_fp16_softmax", "uses_spcompress"], True),
-    **dict.fromkeys(["custom_mask", "packed_custom_mask", "custom_mask_buf", "mask_indptr_buf", "sinks"], TENSOR),
-    **dict.fromkeys(["prefix_len_ptr", "token_pos_in_items_ptr", "max_item_len_ptr", "v_indptr", "o_indptr"], TENSOR),
-    "kv_cache_sf": (TENSOR, TENSOR),
-    "skip_softmax_threshold_scale_factor": 1e-3,
-    "pos_encoding_mode": "ALIBI",
-    "jit_args": ["variant"],
-    "jit_kwargs": {"variant": 1},
-    "q_data_type": torch.float8_e4m3fn,
-    "kv_data_type": torch.float8_e5m2,
-    "o_data_type": torch.bfloat16,
-}
-
-
-@pytest.mark.parametrize(
-    ("kind", "method", "name"),
-    [
-        (kind, method, name)
-        for kind, wrapper in WRAPPERS.items()
-        for method in ("__init__", "plan", "run")
-        for name in inspect.signature(getattr(wrapper, method)).parameters
-        if name in UNIMPLEMENTED
-    ],
-)
-def test_an_unimplemented_option_is_refused(kind, method, name):
-    case, option = make_case(kind, CPU), {name: UNIMPLEMENTED[name]}
-    call = {
-        "__init__": lambda: make_wrapper(kind, CPU, **option),
-        "plan": lambda: planned(kind, case, **option),
-        "run": lambda: run(planned(kind, case), case, **option),
-    }[method]
-    with pytest.raises(NotImplementedError, match=f"^{name} is"):
-        call()
 
 
 @each_kind
-def test_extra_positional_arguments_and_a_window_of_zero_are_refused(kind):
+def test_extra_positional_arguments_are_refused(kind):
     case = make_case(kind, CPU)
     with pytest.raises(NotImplementedError, match="^args is"):
         run(planned(kind, case), case, TENSOR)
-    with pytest.raises(NotImplementedError, match="^window_left is 0"):
-        planned(kind, case, window_left=0)
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 GOOD_PLAN = {
@@ -300,7 +208,17 @@ GOOD_PLAN = {
         ("q_data_type", "float17", ValueError),
         ("q_data_type", torch.int8, ValueError),
         ("kv_data_type", torch.bfloat16, ValueError),
+        ("o_data_type", torch.float8_e5m2, ValueError),
         ("sm_scale", TENSOR, TypeError),
+        ("window_left", 4.5, TypeError),
+        ("logits_soft_cap", -1.0, ValueError),
+        ("logits_soft_cap", math.nan, ValueError),
+        ("fixed_split_size", "4", TypeError),
+        ("custom_mask", torch.ones(65), ValueError),
+        ("custom_mask", torch.ones(64, dtype=torch.bool), ValueError),
+        ("custom_mask", torch.ones(65, dtype=torch.bool, device=META), ValueError),
+        ("packed_custom_mask", [255] * 9, TypeError),
+        ("packed_custom_mask", torch.ones(8, dtype=torch.uint8), ValueError),
     ],
 )
 def test_a_bad_plan_is_refused_and_leaves_the_last_one_in_force(name, value, error, device):

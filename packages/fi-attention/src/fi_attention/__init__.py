@@ -8,6 +8,7 @@ from fi_attention.adapters.decode import (
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
     fast_decode_plan,
 )
+from fi_attention.adapters.mixed import BatchAttention, PODWithPagedKVCacheWrapper
 from fi_attention.adapters.prefill import (
     BatchAttentionWithAttentionSinkWrapper,
     BatchPrefillCuteDSLWrapper,
@@ -24,6 +25,7 @@ from fi_attention.rope import apply_rope_with_cos_sin_cache, apply_rope_with_cos
 
 __all__ = [
     "Batch",
+    "BatchAttention",
     "BatchAttentionWithAttentionSinkWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
     "BatchPrefillCuteDSLWrapper",
@@ -33,6 +35,7 @@ __all__ = [
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "Mask",
     "MultiLevelCascadeAttentionWrapper",
+    "PODWithPagedKVCacheWrapper",
     "__version__",
     "append_paged_kv_cache",
     "apply_rope_with_cos_sin_cache",

@@ -82,7 +82,8 @@ class BatchDecodeWithPagedKVCacheWrapper(WrapperWithForward):
     ) -> None:
         """Request `b` owns the pages `indices[indptr[b]:indptr[b + 1]]`, with `last_page_len[b]` keys in the last."""
         refuse_rope(pos_encoding_mode, rope_scale, rope_theta)
-        refuse_unimplemented(window_right=window_right)
+        if window_right:  # spares a call
+            refuse_unimplemented(window_right=window_right)
         dtypes = (q_data_type or data_type, kv_data_type or data_type, o_data_type)
         operands = planned_operands(*dtypes, num_qo_heads, num_kv_heads, head_dim=head_dim, page_size=page_size)
         q_len_per_req = self._checked_q_len(q_len_per_req)
