@@ -133,14 +133,14 @@ DECODE_VARIANTS = [
     _config("csr", 4, 16, 64, "fp16 e4m3 fp16", "sinks device_scales", queries=1),
     _config("csr", 1, 1, 64, "bf16 e5m2 e4m3", "packed", queries=5),
     _config("table", 2, 3, 64, "bf16 bf16 fp16", "tree soft_cap", queries=8, lse=False),
-    _config("ragged", 5, None, 64, "e4m3 e4m3 bf16", "offsets", queries=3, index=int64),
+    _config("ragged", 5, None, 64, "e4m3 e4m3 bf16", "blocks", queries=3, index=int64),
     _config("csr", 4, 16, 128, "bf16 e4m3 bf16", queries=1),
     _config("csr", 2, 1, 128, "fp16 e5m2 fp16", "tree sinks", queries=4),
     _config("table", 4, 16, 128, "fp16 fp16 fp16", "packed soft_cap sinks device_scales", queries=4, index=int64),
     _config("csr", 3, 48, 128, "e4m3 e5m2 e4m3", "blocks soft_cap", queries=4),
     _config("table", 2, 16, 256, "e4m3 e4m3 fp16", "tree soft_cap device_scales", queries=3),
-    _config("ragged", 1, None, 256, "fp16 fp16 e4m3", "q_offsets sinks", queries=8),
-    _config("csr", 8, 3, 256, "bf16 e4m3 bf16", "packed sinks", queries=2),
+    _config("ragged", 1, None, 256, "fp16 fp16 e4m3", "blocks sinks", queries=8),
+    _config("csr", 4, 3, 256, "bf16 e4m3 bf16", "packed sinks", queries=2),
 ]
 HOPPER_VARIANTS = [
     _config("ragged", 7, None, 64, "bf16 e4m3 bf16", "packed soft_cap"),
@@ -152,6 +152,7 @@ HOPPER_VARIANTS = [
     _config("csr", 4, 16, 128, "fp16 fp16 fp16", "packed soft_cap sinks device_scales"),
     _config("csr", 4, 16, 128, "fp16 e4m3 fp16", "sinks batch_invariant", queries=1),
     _config("table", 8, 3, 128, "bf16 e5m2 fp16", "kv_offsets soft_cap", lse=False),
+    _config("csr", 2, 16, 128, "fp16 fp16 fp16", "offsets", queries=4),
     _config("ragged", 1, None, 192, "e4m3 e4m3 bf16", "q_offsets device_scales", v_size=128),
     _config("table", 2, 16, 192, "fp16 e5m2 e4m3", "packed sinks", v_size=128),
     _config("csr", 4, 3, 192, "bf16 bf16 bf16", "tree soft_cap batch_invariant", v_size=128),
@@ -174,12 +175,22 @@ def variants(condition):
     return [config for config in VARIANTS if condition(config)]
 
 
-def on_any_device(configs, interpret_every=6):
-    """Runs a test for each config on the reference and on the GPU. The interpreter is slow, so it gets only some."""
-    runs = [pytest.param(config, "reference", id=f"reference-{config}") for config in configs]
+def _kernel_runs(configs, interpret_every, *others):
+    """Every config runs on a GPU. The interpreter is slow, so it gets only some."""
     for turn, config in enumerate(configs):
         marks = [pytest.mark.gpu] if turn % interpret_every else []
-        runs.append(pytest.param(config.for_kernels(), "kernels", id=f"kernels-{config}", marks=marks))
+        yield pytest.param(config.for_kernels(), *others, id=f"kernels-{config}", marks=marks)
+
+
+def on_kernels(configs, interpret_every):
+    """Gives a test with the fixture `kernel_device` each `config`."""
+    return pytest.mark.parametrize("config", list(_kernel_runs(configs, interpret_every)))
+
+
+def on_any_device(configs, interpret_every=8):
+    """Gives a test with the fixture `any_device` each `config`."""
+    runs = [pytest.param(config, "reference", id=f"reference-{config}") for config in configs]
+    runs += _kernel_runs(configs, interpret_every, "kernels")
     return pytest.mark.parametrize(("config", "any_device"), runs, indirect=["any_device"])
 
 

@@ -20,6 +20,7 @@ from attention_cases import (
     VARIANTS,
     Case,
     on_any_device,
+    on_kernels,
     same_bits,
     small_case,
     variants,
@@ -54,14 +55,14 @@ def test_the_reference_with_each_option_alone(option):
     Case(SINGLE._replace(**option), 11, [30], CPU).check(causal=True)
 
 
-@on_any_device(VARIANTS, interpret_every=1)
+@on_any_device(VARIANTS, interpret_every=2)
 def test_options_together(config, any_device):
     turn = config.group + config.size // 32
     case = small_case(config, any_device, kv_heads=1, layout=LAYOUTS[turn % 3], window=(None, 40)[turn % 2])
     case.check(causal=turn % 3 == 0)
 
 
-@on_any_device([VARIANTS[5], VARIANTS[-1]], interpret_every=2)
+@on_any_device(variants(lambda c: c.mask == "tree" and c.sinks and not c.q_indptr))
 def test_options_on_misaligned_views(config, any_device):
     small_case(config, any_device, layout="misaligned", window=40).check()
 
@@ -101,8 +102,7 @@ def test_windows(config, window, any_device):
     case.check(causal=False)
 
 
-@pytest.mark.parametrize("config", [PREFILL, RAGGED], ids=str)
-@pytest.mark.parametrize(("q_len", "kv_len"), [(300, 4096), (1024, 1024)])
+@pytest.mark.parametrize(("config", "q_len", "kv_len"), [(PREFILL, 300, 4096), (RAGGED, 1024, 1024)], ids=str)
 def test_a_window_has_no_right_edge(config, q_len, kv_len, device):
     Case(config, [q_len], [kv_len], device, window=333).check(causal=False)
 
@@ -160,8 +160,8 @@ def test_the_scales_of_an_fp8_cache(config, any_device):
     case.check(scale=0.25 * config.size**-0.5, out_scale=0.5)
 
 
-# On the host, such a scale sends prefill to another kernel. So only one config without device scales builds that.
-@on_any_device(variants(lambda c: c.device_scales or c.kv_dtype is E4M3 and c.dtype is torch.bfloat16 and not c.mask))
+# On the host, such a scale sends prefill to another kernel. So few configs without device scales build that.
+@on_any_device(variants(lambda c: c.device_scales or (c.kv_dtype is E4M3 and not (c.mask or c.sinks))))
 @pytest.mark.parametrize(("scale", "out_scale"), [(0.0, -2.0), (-0.1, 0.5), (0.1, 0.0)])
 def test_zero_and_negative_scales(config, scale, out_scale, any_device):
     tiny_case(config, any_device).check(causal=True, scale=scale, out_scale=out_scale)
@@ -234,7 +234,7 @@ def test_an_e4m3_output_saturates(config, any_device):
     case.expected(out_scale=3000.0).check(out, lse)
 
 
-@pytest.mark.parametrize("config", [VARIANTS[1], VARIANTS[3], VARIANTS[7]], ids=str)
+@pytest.mark.parametrize("config", variants(lambda c: c.lse and E4M3 in (c.dtype, c.out_dtype)), ids=str)
 def test_the_output_is_made_in_out_dtype_or_else_in_that_of_q(config, device):
     case = small_case(config, device)
     out, lse = attention(case.q, case.k, case.v, case.batch, return_lse=True, **case.options())
@@ -244,7 +244,7 @@ def test_the_output_is_made_in_out_dtype_or_else_in_that_of_q(config, device):
     assert same_bits(attention(case.q, case.k, case.v, case.batch, return_lse=True, **options), (out, lse))
 
 
-@on_any_device(variants(lambda c: c.batch_invariant), interpret_every=4)
+@on_any_device(variants(lambda c: c.batch_invariant))
 def test_batch_invariance(config, any_device):
     """A long decode, a prefill and a short decode: alone, each would get other splits or tiles than among the rest."""
     q_lens, kv_lens = [1, 20, 2], [700, 90, 5]
@@ -283,16 +283,15 @@ MASK_TABLES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("config", "name"), [(config, name) for config in VARIANTS for name in MASK_TABLES.get(config.mask, ())], ids=str
-)
-def test_bad_entries_in_a_masks_tables(config, name, kernel_device):
-    spoiled(config.for_kernels(), name, kernel_device).check_fault(name, [0, 2, 4])
+@on_kernels(variants(lambda c: c.mask in MASK_TABLES), interpret_every=4)
+def test_bad_entries_in_a_masks_tables(config, kernel_device):
+    for name in MASK_TABLES[config.mask]:
+        spoiled(config, name, kernel_device).check_fault(name, [0, 2, 4])
 
 
-@pytest.mark.parametrize("config", variants(lambda c: c.mask == "tree"), ids=str)
+@on_kernels(variants(lambda c: c.mask == "tree"), interpret_every=3)
 def test_a_tree_mask_that_is_too_narrow(config, kernel_device):
-    case, requests = with_narrow_tree(config.for_kernels(), kernel_device)
+    case, requests = with_narrow_tree(config, kernel_device)
     case.check_fault("mask_bits", requests)
 
 
