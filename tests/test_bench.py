@@ -1,4 +1,5 @@
 import csv
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,8 @@ from click.testing import CliRunner
 import fi_attention
 import fi_core
 from fi_bench import cli, timers
-from fi_bench.attention import Attention
-from fi_bench.groups import NAMES, decode, drawn_rows, fixed_rows, host, norm, prefill, sampling
+from fi_bench.attention import FP8, Attention
+from fi_bench.groups import NAMES, decode, drawn_rows, fixed_rows, host, norm, prefill, sampling, variants
 from fi_bench.machine import Machine
 from fi_bench.measure import kernels_of, measure
 from fi_bench.report import write_report
@@ -23,9 +24,9 @@ RAGGED = Attention([300, 5], [300, 5], heads=4, kv_heads=2, qk_dim=64, v_dim=64)
 PAGED = replace(RAGGED, q_lens=[20, 1, 3], kv_lens=[45, 16, 3], page_size=16)
 DECODE = replace(PAGED, q_lens=[1, 1, 1])
 TINY = [
-    prefill.ragged("ragged", RAGGED),
-    prefill.ragged("ragged d192", replace(RAGGED, qk_dim=192, v_dim=128)),
-    prefill.paged("paged", PAGED),
+    prefill.prefill("ragged", RAGGED),
+    prefill.prefill("ragged d192", replace(RAGGED, qk_dim=192, v_dim=128)),
+    prefill.prefill("paged", PAGED),
     decode.decode("decode", DECODE),
     norm.fused_add_rmsnorm(3, 256),
     norm.silu_and_mul(3, 256, torch.float16),
@@ -36,12 +37,30 @@ TINY = [
     host.decode_plan(DECODE, tables_on_host=True),
     host.decode_plan(DECODE, tables_on_host=False),
 ]
+TREES = replace(PAGED, q_lens=[6, 6], kv_lens=[45, 6], mask="tree")
+PREFIXED = replace(DECODE, kv_lens=[45, 64, 33], shared_pages=2)
+VARIANTS = [
+    prefill.prefill("ragged window", replace(RAGGED, window=20)),
+    prefill.prefill("random mask", replace(RAGGED, mask="random")),
+    prefill.prefill("paged fp8", replace(PAGED, fp8_kv=True)),
+    prefill.prefill("trees", TREES),
+    decode.decode("decode window fp16", replace(DECODE, window=20, dtype=torch.float16)),
+    decode.decode("decode fp8", replace(DECODE, fp8_kv=True)),
+    variants.cascade("cascade", PREFIXED),
+]
 
 
 @pytest.fixture(autouse=True)
 def _few_repeats(monkeypatch):
     monkeypatch.setattr(timers, "ROUNDS", 2)
     monkeypatch.setattr(timers, "HOST_BATCH", 1)
+
+
+@pytest.fixture(autouse=True)
+def _peer_builds_allowed(monkeypatch):
+    """Also undoes what a command sets."""
+    monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "")
+    monkeypatch.setenv("FLASHINFER_NO_DOWNLOAD", "")
 
 
 def spoiled(setup, spoil):
@@ -78,7 +97,7 @@ def read_csv(folder):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("row", TINY, ids=lambda row: row.name)
+@pytest.mark.parametrize("row", TINY + VARIANTS, ids=lambda row: row.name)
 def test_right_outputs_are_timed(row, device):
     measured = measure(replace(row, peers={"twin": row.ours}), device)
     assert measured.untimed == {}
@@ -86,12 +105,54 @@ def test_right_outputs_are_timed(row, device):
     assert bool(measured.kernels) == (device.type == "cuda" and "plan" not in row.name)
 
 
-@pytest.mark.parametrize("row", TINY[:4], ids=lambda row: row.name)
+@pytest.mark.parametrize("row", TINY[:4] + VARIANTS, ids=lambda row: row.name)
 def test_flashinfer_is_called_by_the_names_that_we_share(row, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", fi_attention)
-    measured = measure(row, CPU, skip=lambda peer: not peer.startswith("fi-fa"))
-    assert {why.reason for why in measured.untimed.values()} == {"skipped"}
-    assert measured.fastest_peer.startswith("fi-fa")
+    measured = measure(row, CPU, skip=lambda peer: not peer.startswith(("fi-fa", "fi-cascade")))
+    assert [why for why in measured.untimed.values() if why.reason != "skipped"] == []
+    assert measured.fastest_peer.startswith("fi-")
+
+
+def test_each_row_meets_the_peers_that_support_it():
+    peers = {row.name: " ".join(row.peers) for row in TINY + VARIANTS}
+    assert peers["ragged"] == peers["paged"] == peers["ragged window"] == "fi-fa2 fi-fa3 fa4"
+    assert peers["random mask"] == peers["paged fp8"] == "fi-fa2"
+    assert peers["trees"] == peers["decode fp8"] == "fi-fa2 fi-xqa"
+    assert peers["decode"] == "fi-fa2 fi-fa3 fi-xqa"
+    assert peers["cascade"] == "fi-cascade fi-fa2 fi-xqa"
+    assert "cudnn" in prefill.causal_prompts(2, 8, 4, 2).peers
+
+
+@pytest.mark.parametrize(
+    ("problem", "change"),
+    [
+        (replace(PAGED, window=8), {"window": 9}),
+        (replace(RAGGED, mask="random"), {"mask": "causal"}),
+        (TREES, {"mask": "causal"}),
+    ],
+)
+def test_the_check_knows_which_keys_are_visible(problem, change):
+    row, other = prefill.prefill("right", problem), prefill.prefill("other", replace(problem, **change))
+    assert measure(replace(row, ours=other.ours, peers={}), CPU).untimed["ours"].reason == "wrong"
+
+
+def test_only_xqa_may_round_its_queries_to_fp8():
+    row = decode.decode("fp8", replace(DECODE, fp8_kv=True))
+
+    def coarse(device):
+        call = row.ours(device)
+        return lambda q, k, v: call(q.to(FP8).to(q.dtype), k, v)
+
+    measured = measure(replace(row, ours=coarse, peers={"fi-fa2": coarse, "fi-xqa": coarse}), CPU)
+    assert list(measured.times_us) == ["fi-xqa"]
+    wrong = spoiled(row.ours, lambda output: output.roll(1, 0))
+    assert measure(replace(row, peers={"fi-xqa": wrong}), CPU).untimed["fi-xqa"].reason == "wrong"
+
+
+@pytest.mark.parametrize(("arguments", "forbidden"), [([], "1"), (["--build-peers"], "")])
+def test_flashinfer_builds_only_when_allowed(arguments, forbidden, bench, tmp_path):
+    bench([silu(1)], "run", "--results", tmp_path, *arguments)
+    assert os.environ["FLASHINFER_DISABLE_JIT"] == os.environ["FLASHINFER_NO_DOWNLOAD"] == forbidden
 
 
 def nudge_last_row(output):
@@ -199,6 +260,11 @@ def test_floors():
     assert floors["chunk 512 on 32k h8/1"] == 85.2
     assert floors["mixed 1024 + 63 decodes on 4k"] == 363.9
     assert floors["decode skewed 1x64k+63x512 bf16"] == 133.5
+    assert floors["decode skewed 1x64k+63x512 fp8"] == 66.8
+    assert floors["decode 32x4k window1024"] == 44.8
+    assert floors["ragged causal 1x8192 window1024"] == 161.1
+    assert floors["ragged random mask 4x2048"] == 343.6
+    assert floors["cascade 64x256 on a shared 16k"] == 44.7
     assert floors["fused_add_rmsnorm 16384x4096"] == 179.0
     assert floors["silu_and_mul 16384x14336"] == 469.8
     assert floors["top-k50 top-p.9 logits b64"] == 13.0
@@ -214,6 +280,15 @@ def test_a_seed_repeats_its_draw():
         return [row.name for row in drawn_rows(groups, seed, count=3) if row.group == "sampling"]
 
     assert names(NAMES, 1) == names(["sampling"], 1) != names(NAMES, 2)
+
+
+def test_fresh_draws_fp8_caches_and_windows_now_and_then():
+    for group in ("prefill", "decode"):
+        names = [row.name for row in drawn_rows([group], seed=0, count=100)]
+        for option in ("fp8", "window"):
+            drawn = [name for name in names if option in name]
+            assert 0 < len(drawn) < 30
+            assert all("d128" in name and "bf16" in name for name in drawn)
 
 
 def test_fresh_prints_its_seed_and_a_failure_first(bench, monkeypatch):

@@ -1,17 +1,18 @@
-"""A causal attention problem: its inputs, its expected output, and how each library is asked to solve it."""
+"""An attention problem: its inputs, its size and its expected output."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fi_bench.row import Call, Check, Inputs, draw_dtype, dtype_label, random_inputs
+from fi_bench.row import Check, Inputs, draw_dtype, dtype_label, random_inputs
 from fi_core.testing import assert_matches
 
+FP8 = torch.float8_e4m3fn
 CHECKED_QUERIES = 256
 MODEL_HEADS = (  # query heads, KV heads, head size
     (9, 3, 64),  # SmolLM2-135M
@@ -47,63 +48,116 @@ class Attention:
     v_dim: int = 128
     page_size: int = 0
     dtype: torch.dtype = torch.bfloat16
+    fp8_kv: bool = False
+    window: int | None = None  # how many keys a query sees before its own
+    mask: Literal["causal", "random", "tree"] = "causal"
+    shared_pages: int = 0  # every request starts with the same ones
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8_kv else self.dtype
 
     @property
     def kv_bytes(self) -> int:
-        return sum(self.kv_lens) * self.kv_heads * (self.qk_dim + self.v_dim) * self.dtype.itemsize
+        """Counts the keys that some query sees, and shared ones once."""
+        keys = sum(kv if self.window is None else min(kv, q + self.window) for q, kv in self._lengths)
+        keys -= (len(self.kv_lens) - 1) * self.shared_pages * self.page_size
+        return keys * self.kv_heads * (self.qk_dim + self.v_dim) * self.kv_dtype.itemsize
 
     @property
     def q_and_out_bytes(self) -> int:
         return sum(self.q_lens) * self.heads * (self.qk_dim + self.v_dim) * self.dtype.itemsize
 
     @property
-    def flops_per_score(self) -> int:
-        return 2 * self.heads * (self.qk_dim + self.v_dim)
+    def flops(self) -> float:
+        """A custom mask spares no work. Over ragged KV the causal diagonal counts half, by convention."""
+        if self.mask != "causal":
+            scores: float = sum(q * kv for q, kv in self._lengths)
+        else:
+            seen = torch.cat([torch.arange(kv - q, kv) + 1 for q, kv in self._lengths])
+            scores = int((seen if self.window is None else seen.clamp(max=self.window + 1)).sum())
+            scores -= 0 if self.page_size else len(seen) / 2
+        return 2 * self.heads * (self.qk_dim + self.v_dim) * scores
 
     @property
     def model_label(self) -> str:
         paging = f" page{self.page_size}" if self.page_size else ""
-        return f"h{self.heads}/{self.kv_heads} d{self.qk_dim}{paging} {dtype_label(self.dtype)}"
+        options = (" fp8 KV" if self.fp8_kv else "") + ("" if self.window is None else f" window{self.window}")
+        return f"h{self.heads}/{self.kv_heads} d{self.qk_dim}{paging} {dtype_label(self.dtype)}{options}"
 
     @cached_property
-    def pages_by_request(self) -> tuple[torch.Tensor, ...]:
+    def pages_by_request(self) -> list[torch.Tensor]:
         """Pages scattered over the pool, drawn once so that every contender reads the same addresses."""
-        counts = [-(-length // self.page_size) for length in self.kv_lens]
-        pool = torch.randperm(sum(counts), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
-        return torch.split(pool, counts)
+        pool = torch.randperm(sum(self._page_counts), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+        shared, *own = torch.split(pool, self._page_counts)
+        return [torch.cat([shared, pages]) for pages in own]
 
-    def page_tables(self, device: torch.device) -> PageTables:
+    @cached_property
+    def masks_by_request(self) -> list[torch.Tensor]:
+        """For a custom mask: which of a request's last `q_len` keys each query sees. It sees all earlier ones."""
+        generator = torch.Generator().manual_seed(0)
+        masks = [torch.eye(length, dtype=torch.bool) for length in self.q_lens]
+        for mask in masks:
+            if self.mask == "random":
+                mask |= torch.rand(mask.shape, generator=generator) < 0.5
+            else:
+                for node in range(1, len(mask)):  # it sees what its parent sees
+                    mask[node] |= mask[torch.randint(node, (), generator=generator)]
+        return masks
+
+    def visible(self, request: int, queries: torch.Tensor) -> torch.Tensor:
+        """Which of the request's keys each of these `queries` sees."""
+        earlier = self.kv_lens[request] - self.q_lens[request]
+        if self.mask != "causal":
+            own = self.masks_by_request[request].to(queries.device)[queries]
+            return torch.nn.functional.pad(own, (earlier, 0), value=True)
+        age = queries[:, None] + earlier - torch.arange(self.kv_lens[request], device=queries.device)
+        return age >= 0 if self.window is None else (age >= 0) & (age <= self.window)
+
+    def page_tables(self, device: torch.device, part: slice = slice(None)) -> PageTables:
+        """Lists that `part` of each request's pages."""
+        pages = [pages[part] for pages in self.pages_by_request]
         return PageTables(
-            _indptr([len(pages) for pages in self.pages_by_request], device),
-            torch.cat(self.pages_by_request).to(device),
-            _int32([(length - 1) % self.page_size + 1 for length in self.kv_lens], device),
+            indptr(list(map(len, pages)), device),
+            torch.cat(pages).to(device),
+            int32([(length - 1) % self.page_size + 1 for length in self.kv_lens], device),
         )
 
     def block_table(self, device: torch.device) -> torch.Tensor:
-        return torch.nn.utils.rnn.pad_sequence(list(self.pages_by_request), batch_first=True).to(device)
+        return torch.nn.utils.rnn.pad_sequence(self.pages_by_request, batch_first=True).to(device)
 
     def with_drawn_model(self, rng: random.Random) -> "Attention":
         heads, kv_heads, dim = rng.choice(MODEL_HEADS)
-        return replace(self, heads=heads, kv_heads=kv_heads, qk_dim=dim, v_dim=dim, dtype=draw_dtype(rng))
+        problem = replace(self, heads=heads, kv_heads=kv_heads, qk_dim=dim, v_dim=dim, dtype=draw_dtype(rng))
+        if (problem.dtype, dim) != (torch.bfloat16, 128):  # FlashInfer needs a build for each combination
+            return problem
+        window = max(self.kv_lens) // rng.randint(2, 8) if rng.random() < 0.3 else None
+        return replace(problem, window=window, fp8_kv=self.page_size > 0 and rng.random() < 0.3)
 
     def make_inputs(self, device: torch.device) -> Inputs:
-        slots = (sum(map(len, self.pages_by_request)), self.page_size) if self.page_size else (sum(self.kv_lens),)
+        slots = (sum(self._page_counts), self.page_size) if self.page_size else (sum(self.kv_lens),)
         q_shape = (sum(self.q_lens), self.heads, self.qk_dim)
         kv_shapes = [(*slots, self.kv_heads, dim) for dim in (self.qk_dim, self.v_dim)]
-        return random_inputs(self.dtype, q_shape, *kv_shapes)(device)
+        q, k, v = random_inputs(self.dtype, q_shape, *kv_shapes)(device)
+        return q, k.to(self.kv_dtype), v.to(self.kv_dtype)
 
-    def expect(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Check:
-        """Checks the first, the last and a sample of the other queries of every request."""
+    def expect(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, precision: torch.dtype | None = None) -> Check:
+        """Checks the first, the last and a sample of the other queries of every request.
+
+        `precision` is the one in which the contender multiplies, where that is not q's.
+        """
         rng = random.Random(0)
         per_request = max(8, CHECKED_QUERIES // len(self.q_lens))
+        samples = [sorted({0, n - 1, *rng.sample(range(n), min(n, per_request))}) for n in self.q_lens]
+        # One copy to the device for all requests, because each copy waits for the GPU.
+        sampled = torch.tensor([query for sample in samples for query in sample], device=q.device)
+        keys, values = self._by_request(k.to(q.dtype)), self._by_request(v.to(q.dtype))
         expected = []
-        for request, (q_len, kv_len) in enumerate(zip(self.q_lens, self.kv_lens, strict=True)):
-            sample = {0, q_len - 1, *rng.sample(range(q_len), min(q_len, per_request))}
-            queries = torch.tensor(sorted(sample), device=q.device)
-            rows, positions = queries + sum(self.q_lens[:request]), queries + kv_len - q_len
-            operands = q[rows], self._tokens_of(request, k), self._tokens_of(request, v)
-            exact = _attend(positions, *(operand.float() for operand in operands))
-            expected.append((rows, exact, _attend(positions, *operands)))
+        for request, queries in enumerate(torch.split(sampled, list(map(len, samples)))):
+            rows, visible = queries + sum(self.q_lens[:request]), self.visible(request, queries)
+            operands = q[rows], next(keys), next(values)
+            exact = _attend(visible, torch.float32, *(operand.float() for operand in operands))
+            expected.append((rows, exact, _attend(visible, precision or q.dtype, *operands)))
         rows, exact, baseline = (torch.cat(column) for column in zip(*expected, strict=True))
 
         def check(output: torch.Tensor) -> None:
@@ -113,81 +167,38 @@ class Attention:
 
         return check
 
-    def _tokens_of(self, request: int, kv: torch.Tensor) -> torch.Tensor:
-        if self.page_size:
-            return kv[self.pages_by_request[request].to(kv.device)].flatten(0, 1)[: self.kv_lens[request]]
-        return kv.narrow(0, sum(self.kv_lens[:request]), self.kv_lens[request])
+    @property
+    def _lengths(self) -> Iterator[tuple[int, int]]:
+        return zip(self.q_lens, self.kv_lens, strict=True)
 
-    # The contenders. The first three serve both fi_attention and FlashInfer, whose wrappers share their names.
+    @cached_property
+    def _page_counts(self) -> list[int]:
+        """Of the shared pages, then of each request's own."""
+        return [self.shared_pages, *(-(-length // self.page_size) - self.shared_pages for length in self.kv_lens)]
 
-    def ragged_wrapper(self, library: Any, device: torch.device, **options: Any) -> Call:
-        wrapper = library.BatchPrefillWithRaggedKVCacheWrapper(_workspace(device), **options)
-        indptrs = _indptr(self.q_lens, device), _indptr(self.kv_lens, device)
-        wrapper.plan(*indptrs, self.heads, self.kv_heads, self.qk_dim, self.v_dim, causal=True, q_data_type=self.dtype)
-        return lambda q, k, v: wrapper.run(q, k, v)
-
-    def paged_wrapper(self, library: Any, device: torch.device, **options: Any) -> Call:
-        wrapper = library.BatchPrefillWithPagedKVCacheWrapper(_workspace(device), **options)
-        tables = _indptr(self.q_lens, device), *self.page_tables(device)
-        sizes = self.heads, self.kv_heads, self.qk_dim, self.page_size
-        wrapper.plan(*tables, *sizes, causal=True, q_data_type=self.dtype)
-        return lambda q, k, v: wrapper.run(q, (k, v))
-
-    def decode_wrapper(self, library: Any, device: torch.device) -> Call:
-        wrapper, plan = self.unplanned_decode(library, device, self.page_tables(device))
-        plan()
-        return lambda q, k, v: wrapper.run(q, (k, v))
-
-    def unplanned_decode(self, library: Any, device: torch.device, tables: PageTables) -> tuple[Any, Call]:
-        wrapper = library.BatchDecodeWithPagedKVCacheWrapper(_workspace(device), use_tensor_cores=True, backend="fa2")
-        sizes = self.heads, self.kv_heads, self.qk_dim, self.page_size
-        return wrapper, partial(wrapper.plan, *tables, *sizes, q_data_type=self.dtype)
-
-    def xqa(self, flashinfer: Any, device: torch.device) -> Call:
-        decode = flashinfer.decode.xqa_batch_decode_with_kv_cache
-        layout = _workspace(device), self.block_table(device), _int32(self.kv_lens, device), max(self.kv_lens)
-        return lambda q, k, v: decode(q, (k, v), *layout, bmm1_scale=self.qk_dim**-0.5)
-
-    def fa4(self, flash_attn: Any, device: torch.device) -> Call:
-        layout = {
-            "cu_seqlens_q": _indptr(self.q_lens, device),
-            "max_seqlen_q": max(self.q_lens),
-            "max_seqlen_k": max(self.kv_lens),
-        }
-        if self.page_size:
-            layout |= {"page_table": self.block_table(device), "seqused_k": _int32(self.kv_lens, device)}
-        else:
-            layout |= {"cu_seqlens_k": _indptr(self.kv_lens, device)}
-        return lambda q, k, v: flash_attn.flash_attn_varlen_func(q, k, v, causal=True, **layout)[0]
-
-    def cudnn(self, device: torch.device) -> Call:
-        """Needs ragged KV and one length for all queries and keys."""
-
-        def call(*qkv: torch.Tensor) -> torch.Tensor:
-            q, k, v = (x.view(len(self.q_lens), -1, *x.shape[1:]).transpose(1, 2) for x in qkv)
-            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-            return out.transpose(1, 2)
-
-        return call
+    def _by_request(self, kv: torch.Tensor) -> Iterator[torch.Tensor]:
+        if not self.page_size:
+            return iter(torch.split(kv, self.kv_lens))
+        tables = zip(self.block_table(kv.device), self.pages_by_request, self.kv_lens, strict=True)
+        return (kv[row[: len(pages)]].flatten(0, 1)[:length] for row, pages, length in tables)
 
 
-def _attend(positions: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """Textbook attention in the operands' precision, sharing no code with the library's own reference."""
-    grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, k) * q.shape[-1] ** -0.5
-    future = torch.arange(len(k), device=k.device) > positions[:, None]
-    return torch.einsum("hgqk,khd->qhgd", scores.masked_fill(future, -torch.inf).softmax(-1), v).flatten(1, 2)
+def _attend(
+    visible: torch.Tensor, precision: torch.dtype, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> torch.Tensor:
+    """Textbook attention with its steps rounded to `precision`, sharing no code with the library's own reference."""
+
+    def rounded(x: torch.Tensor) -> torch.Tensor:
+        return x.to(precision).to(x.dtype)
+
+    grouped = rounded(q).reshape(len(q), k.shape[1], -1, q.shape[-1])
+    scores = rounded(torch.einsum("qhgd,khd->hgqk", grouped, k) * q.shape[-1] ** -0.5)
+    return rounded(torch.einsum("hgqk,khd->qhgd", scores.where(visible, -torch.inf).softmax(-1), v)).flatten(1, 2)
 
 
-def _int32(values: list[int], device: torch.device) -> torch.Tensor:
+def int32(values: list[int], device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def _indptr(lengths: list[int], device: torch.device) -> torch.Tensor:
-    return _int32(list(accumulate(lengths, initial=0)), device)
-
-
-def _workspace(device: torch.device) -> torch.Tensor:
-    """Only FlashInfer needs it large, and zeroed for the semaphores of XQA."""
-    return torch.zeros(512 << 20 if device.type == "cuda" else 1 << 10, dtype=torch.uint8, device=device)
+def indptr(lengths: list[int], device: torch.device) -> torch.Tensor:
+    return int32(list(accumulate(lengths, initial=0)), device)

@@ -1,6 +1,7 @@
 """The commands: `run`, `fresh` and `report`."""
 
 import math
+import os
 import re
 import secrets
 import textwrap
@@ -21,9 +22,22 @@ from fi_bench.row import Row
 # About the least that any kernel takes in a graph. Without it, the smallest shapes would always look the worst.
 LAUNCH_US = 1.5
 
+
+def _forbid_peer_builds(context: click.Context, option: click.Parameter, allowed: bool) -> None:
+    if not allowed:
+        os.environ.update(FLASHINFER_DISABLE_JIT="1", FLASHINFER_NO_DOWNLOAD="1")
+
+
 _groups = click.argument("groups", nargs=-1, type=click.Choice(NAMES), metavar="[GROUP]...")
 _rows = click.option("-k", "--rows", "patterns", multiple=True, help="Only rows that match this text or regex.")
 _skip_peers = click.option("--skip-peers", multiple=True, help="Leave out peers that match; '.' matches all.")
+_build_peers = click.option(
+    "--build-peers",
+    is_flag=True,
+    expose_value=False,
+    callback=_forbid_peer_builds,
+    help="Let FlashInfer compile or download the kernels that it lacks, which takes minutes each.",
+)
 _results = click.option(
     "--results",
     type=click.Path(file_okay=False, path_type=Path),
@@ -45,6 +59,7 @@ def main(context: click.Context) -> None:
 @_groups
 @_rows
 @_skip_peers
+@_build_peers
 @_results
 def run(groups: Sequence[str], patterns: Sequence[str], skip_peers: Sequence[str], results: Path) -> None:
     """Time the fixed rows, and record them."""
@@ -67,6 +82,7 @@ def run(groups: Sequence[str], patterns: Sequence[str], skip_peers: Sequence[str
 @_groups
 @_rows
 @_skip_peers
+@_build_peers
 @click.option("--seed", type=int, default=lambda: secrets.randbelow(10**6), help="Repeat an earlier draw.")
 @click.option("--count", type=click.IntRange(1), default=4, show_default=True, help="Rows in each group.")
 def fresh(groups: Sequence[str], patterns: Sequence[str], skip_peers: Sequence[str], seed: int, count: int) -> None:

@@ -60,7 +60,7 @@ def measure(row: Row, device: torch.device, skip: Callable[[str], object] = lamb
     original = row.make_inputs(device)
     check = row.expect(*original)
     in_graph = device.type == "cuda" and not row.host_time
-    sets = [row.make_inputs(device) for _ in range(_sets_to_overflow_l2(original) if in_graph else 2)]
+    sets = [row.make_inputs(device) for _ in range(_sets_to_overflow_l2(row, original) if in_graph else 2)]
 
     timers: dict[str, Timer] = {}
     untimed = {peer: Untimed("skipped") for peer in row.peers if skip(peer)}
@@ -80,7 +80,7 @@ def measure(row: Row, device: torch.device, skip: Callable[[str], object] = lamb
             output = timer.first_output()
             blame = "wrong"
             fi_core.check_errors(wait=True)
-            check(output)
+            (row.expect_of_peer[label](*original) if label in row.expect_of_peer else check)(output)
             timers[label] = timer
         except Exception as error:
             if label == OURS:
@@ -91,5 +91,6 @@ def measure(row: Row, device: torch.device, skip: Callable[[str], object] = lamb
     return Measurement(row, time_in_turns(timers), untimed, tuple(kernels))
 
 
-def _sets_to_overflow_l2(inputs: Inputs) -> int:
-    return min(max(2, math.ceil(ROTATED_BYTES / sum(tensor.nbytes for tensor in inputs))), MAX_SETS)
+def _sets_to_overflow_l2(row: Row, inputs: Inputs) -> int:
+    read = min(sum(tensor.nbytes for tensor in inputs), row.nbytes or math.inf)  # a window reads only a part
+    return min(max(2, math.ceil(ROTATED_BYTES / read)), MAX_SETS)

@@ -19,16 +19,18 @@ _INTRODUCTION = """\
 # Performance
 
 Times are microseconds per call. A ratio is the fastest peer's time over ours, so above 1 we are faster.
-`fi` is FlashInfer (`fa2`, `fa3` and `xqa` are its routes), `fa4` is FlashAttention-4, and `cudnn` is cuDNN through
-PyTorch."""
+`fi` is FlashInfer (`fa2`, `fa3`, `xqa` and `cascade` are its routes), `fa4` is FlashAttention-4, and `cudnn` is cuDNN
+through PyTorch."""
 
 _METHOD = f"""\
 ## Method
 
 - All contenders of a row run in one process, on the same inputs and page tables. Ours are called by FlashInfer's names.
   Attention is bf16 with 32 query heads, 8 KV heads, head size 128 and pages of 16, unless the row says otherwise.
+  In `fp8` rows the cache is e4m3 and the queries are bf16.
 - Outputs are checked first, as the timed graph produces them. They are held to an independent fp32 result by the tests'
   tolerance rule: for attention, a sample of every request's queries. A sampled token must be one that the filters allow.
+  Over an FP8 cache `fi-xqa` multiplies in FP8, so it alone is allowed the error of that precision.
 - A peer that is skipped, absent, fails or is wrong is listed under "not timed", and never counts as beaten.
   If ours fails or is wrong, the command fails.
 - GPU time is the median of {ROUNDS} replays of a CUDA graph. The graph rotates through {ROTATED_BYTES // 10**6} MB of inputs, so that
@@ -46,6 +48,7 @@ _METHOD = f"""\
 | `hatch run bench run decode norm` | Only these groups, out of {", ".join(f"`{name}`" for name in NAMES)} |
 | `hatch run bench run --rows skewed` | Only rows whose name holds this text or matches it as a regular expression |
 | `hatch run bench run --skip-peers fa4` | Leaves out the matching peers; `.` matches them all |
+| `hatch run bench run --build-peers` | Lets FlashInfer compile or download the kernels that it lacks; otherwise those routes fail at once |
 | `hatch run bench run --results DIR` | Records in `DIR` instead of `tools/bench/results` |
 | `hatch run bench fresh` | Times shapes drawn from real models' ranges, and lists the worst first. Records nothing |
 | `hatch run bench fresh --seed 7 --count 10` | Repeats the draw of a printed seed, with 10 rows in each group |

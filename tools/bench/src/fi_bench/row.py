@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
@@ -24,6 +24,7 @@ class Row:
 
     `ours` and each peer do their untimed set-up and return the call to time, which takes one set of inputs.
     `expect` takes a set too, and returns a check that raises AssertionError on a wrong output for it.
+    `expect_of_peer` replaces it for a peer that computes in a lower precision.
     """
 
     group: str
@@ -32,6 +33,7 @@ class Row:
     expect: Callable[..., Check]
     ours: Setup
     peers: Mapping[str, Setup]
+    expect_of_peer: Mapping[str, Callable[..., Check]] = field(default_factory=dict)
     nbytes: float = 0
     flops: float = 0
     host_time: bool = False

@@ -1,39 +1,38 @@
 """Attention with one query in each request, over paged KV."""
 
 import random
+from typing import Any
 
 from fi_bench.attention import Attention
+from fi_bench.attention_calls import attention_row, decode_wrapper, prefill_routes, xqa
 from fi_bench.row import Row, draw_size, using
 
+BATCHES = {
+    "1x1k": [1024],
+    "1x32k": [32768],
+    "16x1k": [1024] * 16,
+    "64x4k": [4096] * 64,
+    "256x512": [512] * 256,
+    "skewed 1x64k+63x512": [65536] + [512] * 63,
+}
 
-def one_query_each(kv_lens: list[int], heads: int = 32, kv_heads: int = 8, page_size: int = 16) -> Attention:
-    return Attention([1] * len(kv_lens), kv_lens, heads, kv_heads, page_size=page_size)
+
+def one_query_each(kv_lens: list[int], page_size: int = 16, **options: Any) -> Attention:
+    return Attention([1] * len(kv_lens), kv_lens, page_size=page_size, **options)
 
 
 def decode(name: str, problem: Attention) -> Row:
-    peers = {"fi-fa2": using("flashinfer", problem.decode_wrapper)}
+    peers = prefill_routes(problem) | {"fi-fa2": using("flashinfer", decode_wrapper, problem=problem)}
     if problem.page_size >= 16:
-        peers["fi-xqa"] = using("flashinfer", problem.xqa)
-    return Row(
-        group="decode",
-        name=name,
-        make_inputs=problem.make_inputs,
-        expect=problem.expect,
-        ours=using("fi_attention", problem.decode_wrapper),
-        peers=peers,
-        nbytes=problem.kv_bytes,
-    )
+        peers["fi-xqa"] = using("flashinfer.decode", xqa, problem=problem)
+    return attention_row("decode", name, problem, using("fi_attention", decode_wrapper, problem=problem), peers)
 
 
 def rows() -> list[Row]:
     return [
-        decode("decode 1x1k bf16", one_query_each([1024])),
-        decode("decode 1x32k bf16", one_query_each([32768])),
-        decode("decode 16x1k bf16", one_query_each([1024] * 16)),
-        decode("decode 64x4k bf16", one_query_each([4096] * 64)),
-        decode("decode 256x512 bf16", one_query_each([512] * 256)),
-        decode("decode skewed 1x64k+63x512 bf16", one_query_each([65536] + [512] * 63)),
-        decode("decode 32x2k h28/4 bf16", one_query_each([2048] * 32, heads=28, kv_heads=4)),
+        decode(f"decode {name} {cache}", one_query_each(kv_lens, fp8_kv=cache == "fp8"))
+        for cache in ("bf16", "fp8")
+        for name, kv_lens in BATCHES.items()
     ]
 
 

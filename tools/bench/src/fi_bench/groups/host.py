@@ -2,12 +2,14 @@
 
 import tempfile
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 import fi_trace
 from fi_bench.attention import Attention
+from fi_bench.attention_calls import decode_wrapper, unplanned_decode
 from fi_bench.groups.decode import one_query_each
 from fi_bench.groups.norm import matches, rms_norm
 from fi_bench.row import Call, Check, Row, ours_and_flashinfer, random_inputs, using
@@ -35,7 +37,7 @@ def decode_run(problem: Attention) -> Row:
         name="decode run",
         make_inputs=problem.make_inputs,
         expect=problem.expect,
-        **ours_and_flashinfer("fi_attention", problem.decode_wrapper),
+        **ours_and_flashinfer("fi_attention", partial(decode_wrapper, problem=problem)),
         host_time=True,
     )
 
@@ -55,7 +57,7 @@ def decode_plan(problem: Attention, *, tables_on_host: bool) -> Row:
         tables = problem.page_tables(device)
         if tables_on_host:  # as vLLM passes them: only the page ids are on the GPU
             tables = problem.page_tables(torch.device("cpu"))._replace(page_ids=tables.page_ids)
-        wrapper, plan = problem.unplanned_decode(library, device, tables)
+        wrapper, plan = unplanned_decode(library, device, problem, tables)
 
         def call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
             plan()
