@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fi_attention.adapters.tables import KV_INDPTR, LAST_PAGE_LEN, Q_INDPTR, Tables, fill_buffer, offsets_of, upload
-from fi_attention.bits import pack_segments, packbits
+from fi_attention.bits import pack_segments
 from fi_attention.gqa.mask import Mask
 from fi_core.checks import check_tensor
 
@@ -43,19 +43,6 @@ def _bytes(sizes: Tensor) -> Tensor:
     return (sizes + 7) // 8
 
 
-def _first(given: GivenMask, count: int) -> Tensor:
-    if given.flat.numel() < count:
-        raise ValueError(f"{given.name} has {given.flat.numel()} elements, but the queries and keys need {count}")
-    return given.flat[:count]
-
-
-def single_mask(given: GivenMask, size: int) -> Mask:
-    """The mask of one request, whose queries times its keys are `size`."""
-    if given.flat.dtype == torch.bool:
-        return Mask.packed(packbits(_first(given, size), "little"))
-    return Mask.packed(_first(given, (size + 7) // 8))
-
-
 def pack_mask(flat: Tensor, sizes: Tensor) -> Mask:
     """A request that runs past the end of `flat` gets a bad offset, which the kernel reports."""
     if flat.dtype == torch.bool:
@@ -79,9 +66,11 @@ def load_mask(given: GivenMask, sizes: Tensor, device: torch.device, buffers: Ma
     if sizes.is_cpu:
         packed_size = int(_bytes(sizes).sum())
         needed = int(sizes.sum()) if flat.dtype == torch.bool else packed_size
+        if flat.numel() < needed:
+            raise ValueError(f"{name} has {flat.numel()} elements, but the requests' queries and keys need {needed}")
         if buffers is not None and buffers.bits is not None and packed_size > (room := buffers.bits.numel()):
             raise ValueError(f"{name} takes {packed_size} bytes when packed, but custom_mask_buf holds {room}")
-        given, sizes = GivenMask(name, _first(given, needed)), upload([sizes.numpy()], device)[0]
+        given, sizes = GivenMask(name, flat[:needed]), upload([sizes.numpy()], device)[0]
     return pack_mask(on_device(given, device), sizes)
 
 

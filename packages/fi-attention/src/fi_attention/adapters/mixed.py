@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fi_attention.adapters import decode
-from fi_attention.adapters.base import Result, Wrapper, ragged_cache
-from fi_attention.adapters.masks import given_mask, mask_sizes, pack_mask, single_mask
+from fi_attention.adapters.base import Result, Wrapper
+from fi_attention.adapters.functions.single import single_prefill_with_kv_cache
+from fi_attention.adapters.masks import given_mask, mask_sizes, pack_mask
 from fi_attention.adapters.options import (
     DType,
     as_cap,
@@ -20,7 +21,6 @@ from fi_attention.adapters.options import (
     refuse_unimplemented,
 )
 from fi_attention.adapters.tables import KV_INDPTR, LAST_PAGE_LEN, HostTables, load_batch, offsets_of
-from fi_attention.gqa import attention
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.kernels.work import MAX_KEYS
 from fi_attention.kv_cache.layout import PagedCache, split_cache
@@ -223,19 +223,16 @@ class PODWithPagedKVCacheWrapper(Wrapper):
             sm_scale=None if sm_scale_d is None else as_float("sm_scale_d", sm_scale_d),
             mask=mask,
         )
-        check_choice("kv_layout_p", kv_layout_p, ("NHD", "HND"))
-        k, v = ragged_cache(k_p, v_p, kv_layout_p)
-        causal, window, _, scale = checked_scoring(causal_p, window_left_p, None, sm_scale_p)
-        given = given_mask("custom_mask_p", custom_mask_p, "packed_custom_mask_p", packed_custom_mask_p)
-        mask = None if given is None else single_mask(given, len(q_p) * len(k))
-        prefilled = attention(
+        prefilled = single_prefill_with_kv_cache(
             q_p,
-            k,
-            v,
-            causal=causal and mask is None,
-            window=window if window >= 0 else None,
-            mask=mask,
-            scale=scale,
+            k_p,
+            v_p,
+            custom_mask=custom_mask_p,
+            packed_custom_mask=packed_custom_mask_p,
+            causal=causal_p,
+            kv_layout=kv_layout_p,
+            sm_scale=sm_scale_p,
+            window_left=window_left_p,
             return_lse=return_lse_p,
         )
         return prefilled, decoded
