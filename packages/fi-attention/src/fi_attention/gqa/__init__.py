@@ -1,6 +1,7 @@
 """Grouped-query attention: one operator for prefill and decode, over ragged or paged keys."""
 
 import math
+from numbers import Real
 from typing import Literal, TypedDict, Unpack, overload
 
 import torch
@@ -123,7 +124,7 @@ def attention(
         check_mask(mask, requests, tokens, causal)
     if window is not None:
         window = min(check_integer("window", window, 0), MAX_KEYS)
-    if soft_cap is not None and not 0 < soft_cap < math.inf:
+    if isinstance(soft_cap, Real) and not 0 < float(soft_cap) < math.inf:  # the operator refuses other types
         raise ValueError(f"soft_cap is {soft_cap}, but must be positive and finite, or None")
     if sinks is not None:
         check_shape("sinks", sinks, (torch.float32,), (heads,))

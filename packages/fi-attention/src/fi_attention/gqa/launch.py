@@ -41,7 +41,7 @@ def _describe(
         return layer, None
     rows = 8 if tokens * layer.full_group <= 8 * requests else specs.FEW_ROWS
     spec, blocks = specs.hopper_decode(layer, rows), max(card.sm_count // heads, 1)
-    return layer, _Decode(spec, (heads, blocks, 1), blocks * heads * rows * layer.partial_width) if spec else None
+    return layer, _Decode(spec, (heads, blocks, 1), 2 * blocks * heads * rows * layer.partial_width) if spec else None
 
 
 def attention(

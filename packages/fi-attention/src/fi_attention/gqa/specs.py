@@ -16,6 +16,7 @@ _BATCH = "kv_indptr page_ids last_page_len kv_lens"
 _SCORING = "sinks device_scale device_out_scale"
 _PLANNED = f"q k v page_ids mask_bits {_SCORING} out lse plan partials errors scale out_scale soft_cap block section"
 FEW_ROWS = 16
+SHARE = 0.375
 
 
 class _HopperTiles(NamedTuple):
@@ -136,7 +137,12 @@ def _planned(layer: Layer, attend: Spec, rows: int, keys: int, blocks_per_sm: in
         _arguments(
             layer, f"cache q_indptr {_BATCH} {rule} plan errors block window requests tokens heads workers slots"
         ),
-        dict(TILE_TOKENS=rows // layer.group, TILE_KEYS=keys, ALIGNMENT=math.gcd(layer.page_size or 1, keys)),
+        dict(
+            TILE_TOKENS=rows // layer.group,
+            TILE_KEYS=keys,
+            ALIGNMENT=math.gcd(layer.page_size or 1, keys),
+            SHARING_WORKERS=SHARE if attend.compiler == "cute" else 1.0,
+        ),
     )
     columns = next_power_of_2(layer.v_size)
     # Few rows come in many parts, and many rows in few.
@@ -199,6 +205,13 @@ def hopper_decode(layer: Layer, rows: int) -> Spec | None:
         f"{_KERNELS}.decode.kernel:DecodeAttention",
         layer.card.arch,
         _arguments(layer, f"{tensors} errors scale out_scale soft_cap stamp block window requests"),
-        dict(group=layer.full_group, rows=rows, warps=12 if rows * size <= 1024 else 8, step=step, least_steps=4),
+        dict(
+            group=layer.full_group,
+            rows=rows,
+            warps=12 if rows * size <= 1024 else 8,
+            step=step,
+            least_steps=4,
+            parts_at_once=min((1024 if rows * size <= 1024 else 2048) // size, 16),
+        ),
         compiler="cute",
     )

@@ -63,9 +63,17 @@ class Sight(NamedTuple):
 
 
 class Header(NamedTuple):
+    """Pieces make two queues: first those that share their keys with others, then the rest, which wait for memory.
+
+    A persistent kernel runs both at once, so that tensor cores and memory are busy together.
+    """
+
     pieces: Any
     merges: Any
-    tickets_taken: Any
+    sharing_pieces: Any
+    sharing_workers: Any  # these start on the first queue, and the others on the second
+    sharing_ticket: Any
+    streaming_ticket: Any
 
 
 class Piece(NamedTuple):

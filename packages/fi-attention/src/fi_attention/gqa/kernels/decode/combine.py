@@ -2,24 +2,22 @@
 
 A warp leaves at most two partial results in shared memory: a tail, whose request goes on in the next share, and a head,
 which ends a request from the share before. The block merges each run of them. A run that goes on in the next block is
-published in global memory, and the block where the request ends collects it. A block waits only for earlier ones, which
-the hardware starts first. A warp publishes before it collects for another run, so waits never form a long chain.
-
-A published row is marked by the process's stamp, 64 random bits, which its reader wipes. So scratch needs no clearing.
+posted in global memory, and the block where the request ends collects it. A block waits only for earlier ones, which
+the hardware starts first. A warp posts before it collects for another run, so waits never form a long chain.
 """
 
 import math
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Uint32, cute
 
 from fi_attention.gqa.kernels.cute_rows import across, choose, close_row, exp2, finite_or_zero, place_of
+from fi_attention.gqa.kernels.decode.post import Post
 from fi_attention.gqa.kernels.work import PARTIAL_PADDING
 from fi_core.kernels.cute_parts import copy_converted
 
-PARTS_AT_ONCE = 16
-TEAM = PARTS_AT_ONCE + 1  # in a long run of blocks, the last of each team merges its team first
+FEW_PARTS = 2
 # A note on a run holds its request, that request's place on the line, and the run's last warp.
 REQUEST, NO_RUN = 0, -1
 
@@ -37,23 +35,25 @@ class Share(NamedTuple):
 
 class Combine:
     def __init__(self, config, allocator, out, lse, partials, stamp, q_len):
-        self.config, self.out, self.lse, self.stamp, self.q_len = config, out, lse, stamp, q_len
+        self.config, self.out, self.lse, self.q_len = config, out, lse, q_len
         self.size, self.row_count = out.shape[2], q_len * config.group
         self.lane, self.warp = cute.arch.lane_idx(), cute.arch.make_warp_uniform(cute.arch.warp_idx())
         self.head, self.block, _ = cute.arch.block_idx()
         heads, blocks, _ = cute.arch.grid_dim()
 
         # Both are (value, row, part). Tails come first in `local`, then heads.
-        width = self.size + PARTIAL_PADDING
-        self.local = allocator.allocate_tensor(Float32, cute.make_layout((width, config.rows, 2 * config.warps)), 16)
-        by_head = cute.make_tensor(partials.iterator, cute.make_layout((width, config.rows, heads, blocks)))
-        self.published = by_head[None, None, self.head, None]
+        layout = cute.make_layout((self.size + PARTIAL_PADDING, config.rows, 2 * config.warps))
+        self.local = allocator.allocate_tensor(Float32, layout, 16)
+        layout = cute.make_layout((2 * (self.size + PARTIAL_PADDING), config.rows, heads, blocks))
+        self.posted = cute.make_tensor(partials.iterator, layout)[None, None, self.head, None]
         # A note for the run that each warp's head ends, and one for the run that leaves the block.
         self.notes = allocator.allocate_tensor(Int32, cute.make_layout((3, config.warps + 1)), 4)
         self.notes[REQUEST, cutlass.min(self.lane, config.warps)] = Int32(NO_RUN)
 
         self.columns = self.size // 32  # of a row, for each lane
         self.sums = cute.make_rmem_tensor(self.columns, Float32)
+        self.post = Post(stamp, self.columns)
+        self.at_once = config.parts_at_once
 
     def note(self, run, request, position):
         for word, value in enumerate((request, position, self.warp)):
@@ -97,9 +97,6 @@ class Combine:
     def own_columns(self, row):
         return cute.local_tile(row, (self.columns,), (self.lane,))
 
-    def stamp_of(self, row):
-        return cute.recast_ptr(row.iterator + self.size + 2, dtype=Int64)
-
     @cute.jit
     def merge_all(self, share):
         """Warps take rows of runs in turn, from the last run to the first: later blocks are waiting for the last."""
@@ -124,61 +121,65 @@ class Combine:
         first_warp = Int32(Uint32(cutlass.max(position - share.block_begin, 0)) // Uint32(share.size))
         last_part = last_warp + self.config.warps * Int32(~leaves_block)
         self.sums.fill(0.0)
-        local, published = self.local[None, row, None], self.published[None, row, None]
-        peak, total = self.absorb(local, first_warp, 1, last_warp - first_warp + 1, last_part, -math.inf, 0.0)
+        peak, total = self.absorb_local(row, first_warp, last_warp - first_warp + 1, last_part)
 
-        first_block = Int32(Uint32(position) // Uint32(share.block_size))
+        # In a long run of blocks, the last of each team merges its team first.
+        team, first_block = self.at_once + 1, Int32(Uint32(position) // Uint32(share.block_size))
         earlier = Uint32(self.block - first_block)
-        teams, teammates = Int32(earlier // TEAM), Int32(earlier % TEAM)
-        first, stride = self.block - teammates, Int32(1)
-        count = teammates if ~leaves_block | (teammates == TEAM - 1) else Int32(0)
-        for _ in cutlass.range(2 if ~leaves_block & (teams > 0) else 1, unroll=1):
-            if count > 0:
-                self.collect(published[None, first + stride * cutlass.min(self.lane, count - 1)])
-                peak, total = self.absorb(published, first, stride, count, first + stride * (count - 1), peak, total)
-            first, stride, count = first_block + TEAM - 1, Int32(TEAM), teams
+        teams, teammates = Int32(earlier // team), Int32(earlier % team)
+        first, stride, next_team = self.block - teammates, Int32(1), first_block + team - 1
+        count = teammates if ~leaves_block | (teammates == team - 1) else Int32(0)
+        teams = Int32(0) if leaves_block else teams
+        while count + teams > 0:
+            if count > FEW_PARTS:
+                peak, total = self.absorb_posted(self.at_once, row, first, stride, count, peak, total)
+            elif count > 0:
+                peak, total = self.absorb_posted(FEW_PARTS, row, first, stride, count, peak, total)
+            first, stride, count = next_team, Int32(team), cutlass.min(teams, self.at_once)
+            next_team, teams = next_team + team * count, teams - count
 
         log_sum, factor = close_row(peak, total)
         self.sums.store(self.sums.load() * factor)
         if leaves_block:
-            self.publish(published[None, self.block], log_sum)
+            self.post.send(self.address_of(row, self.block), self.sums, log_sum)
         else:
             copy_converted(self.sums, self.own_columns(self.out[*self.place_of(row, request), None]))
             self.store_log_sum(self.place_of(row, request), log_sum)
 
-    def absorb(self, partials, first, stride, count, last, peak, total):
-        """Add `count` parts to the sums: every `stride`-th from `first`, except that the final one is `last`."""
+    def address_of(self, row, block):
+        return self.posted[None, row, block].iterator.toint()
+
+    def absorb_local(self, row, first, count, last):
+        """The `count` parts from `first` on, except that the final one is `last`."""
 
         def part(index):
-            return partials[None, Int32(cutlass.select_(index < count - 1, first + stride * index, last))]
+            return self.local[None, row, Int32(cutlass.select_(index < count - 1, first + index, last))]
 
-        values = cute.make_rmem_tensor((self.columns, PARTS_AT_ONCE), Float32)
-        for index in range(PARTS_AT_ONCE):
+        values = cute.make_rmem_tensor((self.columns, self.config.warps), Float32)
+        for index in range(self.config.warps):
             cute.autovec_copy(self.own_columns(part(index)), values[None, index])
-        index = self.lane & PARTS_AT_ONCE - 1
-        log_sum = choose(index < count, part(index)[self.size], -math.inf)
-        new_peak = cute.arch.fmax(Float32(peak), across(PARTS_AT_ONCE, log_sum, cute.arch.fmax))
+        return self.absorb(values, part(self.lane & 15)[self.size], count, -math.inf, 0.0)
+
+    def absorb_posted(self, most, row, first, stride, count, peak, total):
+        """Every `stride`-th block's part from `first` on. Spare loads repeat the last."""
+
+        def part(index):
+            return self.address_of(row, first + stride * cutlass.min(index, count - 1))
+
+        values = cute.make_rmem_tensor((self.columns, most), Float32)
+        log_sum = self.post.receive(part, part(self.lane & 15), values)
+        peak, total = self.absorb(values, log_sum, count, peak, total)
+        for index in range(most):
+            self.post.wipe(part(index))
+        return peak, total
+
+    def absorb(self, values, log_sum, count, peak, total):
+        """Add the first `count` parts of `values` to the sums. Lanes `i` and `i + 16` have the `log_sum` of part `i`."""
+        log_sum = choose(self.lane & 15 < count, log_sum, -math.inf)
+        new_peak = cute.arch.fmax(Float32(peak), across(16, log_sum, cute.arch.fmax))
         weight, decay = exp2(log_sum - finite_or_zero(new_peak)), exp2(peak - finite_or_zero(new_peak))
         sums = self.sums.load() * decay
-        for index in range(PARTS_AT_ONCE):
+        for index in range(values.shape[1]):
             sums += values[None, index].load() * cute.arch.shuffle_sync(weight, index)
         self.sums.store(sums)
-        return new_peak, total * decay + across(PARTS_AT_ONCE, weight)
-
-    @cute.jit
-    def publish(self, row, log_sum):
-        cute.autovec_copy(self.sums, self.own_columns(row))
-        row[self.size] = log_sum
-        cute.arch.sync_warp()
-        if self.lane == 0:
-            cute.arch.store(self.stamp_of(row), self.stamp, sem="release", scope="gpu")
-
-    @cute.jit
-    def collect(self, row):
-        """Wait for each lane's row, and wipe its stamp."""
-        arrived = Boolean(False)
-        while ~arrived:
-            found = cute.arch.load(self.stamp_of(row), Int64, sem="acquire", scope="gpu")
-            arrived = cute.arch.vote_all_sync(found == self.stamp)
-        cute.arch.sync_warp()
-        cute.arch.store(self.stamp_of(row), ~self.stamp)
+        return new_peak, total * decay + across(16, weight)

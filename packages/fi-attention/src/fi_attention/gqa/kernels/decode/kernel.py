@@ -34,7 +34,8 @@ def count_lanes(condition):
 
 
 class DecodeAttention:
-    def __init__(self, group, rows, warps, step, least_steps):
+    def __init__(self, group, rows, warps, step, least_steps, parts_at_once):
+        self.parts_at_once = parts_at_once
         self.group, self.rows, self.warps, self.step, self.least_steps = group, rows, warps, step, least_steps
 
     @cute.jit

@@ -23,7 +23,7 @@ def _tanh(x):
     """Near 0 the quotient loses its last bits, which a large cap would magnify."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
-    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp2(2 * LOG2_E * x) + 1))
+    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp2(x * 2 * LOG2_E) + 1))
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def attend(
     index, head = tl.program_id(0) // section, tl.program_id(1) * section + tl.program_id(0) % section
     wait_for_inputs()
     piece, sight = Piece(*read_record(plan, index + 1, 8)), Sight(*read_record(plan, index + 1, 7, 8))
-    if index >= Header(*read_record(plan, 0, 3)).pieces:
+    if index >= Header(*read_record(plan, 0, 6)).pieces:
         return
     keys = Keys(k, None, page_ids, None, None, errors)
     QK_SIZE: tl.constexpr = q.shape[2]
@@ -82,7 +82,8 @@ def attend(
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
 
     if sinks is not None:
-        sink = tl.load(at(sinks, (head * GROUP + rows % GROUP,)), piece.has_sinks != 0, -float("inf")) * LOG2_E
+        sink = tl.load(at(sinks, (head * GROUP + rows % GROUP,))) * LOG2_E
+        sink += tl.where(piece.has_sinks != 0, 0.0, -float("inf"))
         shift = finite_or_zero(tl.maximum(peak, sink))
         decay = tl.exp2(peak - shift)
         peak, total, values = tl.maximum(peak, sink), total * decay + tl.exp2(sink - shift), values * decay[:, None]

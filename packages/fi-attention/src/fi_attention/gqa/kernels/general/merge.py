@@ -17,7 +17,7 @@ def merge_splits(
     heads, row_blocks = partials.shape[1], partials.shape[2] // ROWS
     columns = tl.arange(0, COLUMNS)[None, None, :]
     wait_for_inputs()
-    merges = Header(*read_record(plan, 0, 3)).merges
+    merges = Header(*read_record(plan, 0, 6)).merges
     for job in tl.range(tl.program_id(0), row_blocks * merges * heads, tl.num_programs(0), num_stages=1):
         head, first_row = job % heads, job // (heads * merges) * ROWS
         merge = Merge(*read_record(plan, plan.shape[0] - 1 - job // heads % merges, 4))

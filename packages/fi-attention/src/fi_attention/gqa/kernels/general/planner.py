@@ -143,7 +143,7 @@ def _write_pieces(problem, found, parts, plan, first_piece, first_merge, first_s
 def plan_pieces(
     cache, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, q_offsets, kv_offsets, mask_bits, mask_indptr, plan,
     errors, block, window, requests, tokens, heads, workers, slots,
-    TILE_TOKENS: tl.constexpr, TILE_KEYS: tl.constexpr, ALIGNMENT: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE_KEYS: tl.constexpr, ALIGNMENT: tl.constexpr, SHARING_WORKERS: tl.constexpr,
 ):  # fmt: skip
     keys = Keys(cache, kv_indptr, page_ids, last_page_len, kv_lens, errors)
     rule = Rule(block, window, q_offsets, kv_offsets, mask_bits, mask_indptr)
@@ -167,14 +167,20 @@ def plan_pieces(
 
     # Count what is listed before this block's requests. A block with several keeps them together, so that batches
     # too large for a block each stay in their own order.
-    own_length = _describe(problem, own_first, all_failed).longest
+    leader, has_queues = (
+        _describe(problem, own_first, all_failed),
+        (own_count == 1).to(tl.int32) * (SHARING_WORKERS < 1),
+    )
     before = tl.zeros((WIDE,), tl.int32)
-    pieces, merges, merges_before, slots_before = before, before, before, before
+    pieces, streaming, merges, merges_before, slots_before = before, before, before, before, before
     for first in tl.range(0, requests + 1, WIDE, num_stages=1):
         request = first + tl.arange(0, WIDE)
         found = _describe(problem, request, all_failed)
         parts = _parts(found.longest, inverse_limit).to(tl.int32)
-        lead = (found.longest - own_length) * (own_count == 1).to(tl.int32)
+        is_streaming = (found.tiles == 1).to(tl.int32) * has_queues
+        lead = (leader.tiles == 1).to(tl.int32) * has_queues - is_streaming
+        lead = tl.where(lead == 0, (found.longest - leader.longest) * (own_count == 1).to(tl.int32), lead)
+        streaming += is_streaming * parts
         before += tl.where((lead > 0) | ((lead == 0) & (request < own_first)), found.tiles * parts, 0)
         split_tiles = tl.where(parts > 1, found.tiles, 0)
         pieces, merges = pieces + found.tiles * parts, merges + split_tiles
@@ -192,4 +198,11 @@ def plan_pieces(
         next_merge += tl.where(own_parts > 1, mine.tiles, 0)
         next_slot += tl.where(own_parts > 1, mine.tiles * own_parts, 0)
     if tl.program_id(0) == tl.num_programs(0) - 1:
-        write_record(plan, 0, Header(tl.sum(pieces), tl.sum(merges), 0), None)
+        total, streamed = tl.sum(pieces), tl.sum(streaming)
+        least = tl.maximum(
+            workers - streamed * heads, (SHARING_WORKERS * workers).to(tl.int32) if SHARING_WORKERS < 1 else 0
+        )
+        sharing = tl.minimum(least, (total - streamed) * heads)
+        write_record(
+            plan, 0, Header(total, tl.sum(merges), total - streamed, sharing, sharing, workers - sharing), None
+        )

@@ -8,7 +8,18 @@ from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES
 from fi_attention.gqa.kernels.work import RECORD_WORDS, Header
 from fi_core.kernels.cute_parts import load_box
 
-PIECES, TICKETS_TAKEN = map(Header._fields.index, ("pieces", "tickets_taken"))
+TICKETS = Header._fields.index("sharing_ticket")
+
+
+def read_header(plan):
+    return Header(*(plan[0, word] for word in range(len(Header._fields))))
+
+
+def queue_of(plan, is_streaming):
+    """Its first piece and their number."""
+    header = read_header(plan)
+    first = header.sharing_pieces * is_streaming
+    return first, header.sharing_pieces + (header.pieces - 2 * first) * is_streaming
 
 
 class Load:
@@ -17,22 +28,37 @@ class Load:
 
     @cute.jit
     def lead(self, q_map, q_bytes: cutlass.Constexpr, plan, heads, section):
-        """Tickets count through sections of heads, then pieces, then the heads of a section."""
-        ticket, turn, step = Int32(cute.arch.block_idx()[0]), Int32(0), Int32(0)
-        pieces = plan[0, PIECES]
-        while ticket < pieces * heads:
+        """A queue's tickets count through sections of heads, then pieces, then the heads of a section."""
+        block, turn, step = Int32(cute.arch.block_idx()[0]), Int32(0), Int32(0)
+        # Most often this is the first piece. Reading it along with the header spares a trip to L2.
+        guess = cutlass.min(Int32(Uint32(block) // Uint32(section)) + 1, plan.shape[0] - 1)
+        word = plan[guess if self.lane >= RECORD_WORDS else Int32(0), self.lane % RECORD_WORDS]
+        sharing_workers = cute.arch.shuffle_sync(word, Header._fields.index("sharing_workers"))
+        queue = Int32(block >= sharing_workers)
+        ticket = block - queue * sharing_workers
+        while ticket < queue_of(plan, queue)[1] * heads:
+            first, pieces = queue_of(plan, queue)
             row, member = Uint32(ticket) // Uint32(section), Uint32(ticket) % Uint32(section)
             head, index = Int32(row // Uint32(pieces) * Uint32(section) + member), Int32(row % Uint32(pieces))
-            word = plan[index + 1, self.lane % RECORD_WORDS]
+            word = plan[1 + first + index, self.lane % RECORD_WORDS]
             self.shared.q_ring.wait_empty(turn)
             self.announce(turn, word, head)
             self.load_queries(q_map, q_bytes, turn, head)
             step = self.copy.copy_piece(turn, head, step)
             # Taking the ticket no sooner than this keeps blocks from claiming work that others could start.
-            if self.lane == 0:
-                ticket = cute.arch.grid_dim()[0] + cute.arch.atomic_add(plan.iterator + TICKETS_TAKEN, Int32(1))
-            ticket, turn = cute.arch.shuffle_sync(ticket, 0), turn + 1
+            ticket, turn = self.take_ticket(plan, queue, heads), turn + 1
+            if ticket >= queue_of(plan, queue)[1] * heads:
+                queue ^= 1
+                ticket = self.take_ticket(plan, queue, heads)
         self.announce(turn, Int32(0), Int32(NO_MORE_WORK))
+
+    @cute.jit
+    def take_ticket(self, plan, queue, heads):
+        """A plain read may be out of date, but is quick, and right when it says that the queue is empty."""
+        ticket = plan[0, TICKETS + queue]
+        if (self.lane == 0) & (ticket < queue_of(plan, queue)[1] * heads):
+            ticket = cute.arch.atomic_add(plan.iterator + TICKETS + queue, Int32(1))
+        return cute.arch.shuffle_sync(ticket, 0)
 
     @cute.jit
     def follow(self):
