@@ -33,7 +33,7 @@ class Operator:
         without_gpu = functools.partial(launcher, None)
         parameters = inspect.signature(without_gpu).parameters
         self.parameters = tuple(parameters)
-        self._floats = [name for name, parameter in parameters.items() if parameter.annotation is float]
+        self._floats = {name: x.annotation for name, x in parameters.items() if x.annotation in (float, float | None)}
         self.reads = tuple(inspect.signature(reference).parameters)
 
         without_gpu.__globals__ = launcher.__globals__  # type: ignore[attr-defined]  # infer_schema reads it
@@ -85,8 +85,8 @@ class Operator:
         return dict(zip(self.parameters, arguments, strict=True))
 
     def _check_kinds(self, arguments: dict[str, Any]) -> torch.device:
-        for name in self._floats:
-            if not isinstance(arguments[name], Real):
+        for name, kind in self._floats.items():
+            if not isinstance(arguments[name], Real | kind):
                 raise TypeError(f"{self.name}: {name} is a {type(arguments[name]).__name__}, but must be a float")
         (first, device), *others = ((n, x.device) for n, x in arguments.items() if isinstance(x, torch.Tensor))
         for name, other in others:
