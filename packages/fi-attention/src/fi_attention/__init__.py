@@ -8,6 +8,20 @@ from fi_attention.adapters.decode import (
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
     fast_decode_plan,
 )
+from fi_attention.adapters.functions.decode import (
+    cudnn_batch_decode_with_kv_cache,
+    trtllm_batch_decode_with_kv_cache,
+    xqa,
+    xqa_batch_decode_with_kv_cache,
+)
+from fi_attention.adapters.functions.prefill import (
+    cudnn_batch_prefill_with_kv_cache,
+    fmha_v2_prefill_deepseek,
+    trtllm_batch_context_with_kv_cache,
+    trtllm_fmha_v2_prefill,
+    trtllm_ragged_attention_deepseek,
+)
+from fi_attention.adapters.functions.single import single_decode_with_kv_cache, single_prefill_with_kv_cache
 from fi_attention.adapters.mixed import BatchAttention, PODWithPagedKVCacheWrapper
 from fi_attention.adapters.prefill import (
     BatchAttentionWithAttentionSinkWrapper,
@@ -41,7 +55,10 @@ __all__ = [
     "apply_rope_with_cos_sin_cache",
     "apply_rope_with_cos_sin_cache_inplace",
     "attention",
+    "cudnn_batch_decode_with_kv_cache",
+    "cudnn_batch_prefill_with_kv_cache",
     "fast_decode_plan",
+    "fmha_v2_prefill_deepseek",
     "get_batch_indices_positions",
     "get_seq_lens",
     "merge_state",
@@ -50,4 +67,12 @@ __all__ = [
     "pack_segments",
     "packbits",
     "segment_packbits",
+    "single_decode_with_kv_cache",
+    "single_prefill_with_kv_cache",
+    "trtllm_batch_context_with_kv_cache",
+    "trtllm_batch_decode_with_kv_cache",
+    "trtllm_fmha_v2_prefill",
+    "trtllm_ragged_attention_deepseek",
+    "xqa",
+    "xqa_batch_decode_with_kv_cache",
 ]

@@ -103,6 +103,69 @@ def _append(make: Inputs) -> Bound:
     return partial(append, key, value, requests, positions, cache, page_ids, kv_indptr, last_page_len)
 
 
+def _table(make: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """An HND cache with keys and values on axis 0, a workspace, and the block tables and lengths of its requests."""
+    pages = len(_KV_LENS) * 60
+    tables = make.permutation(pages).view(len(_KV_LENS), -1)
+    return make.normal(2, pages, _KV_HEADS, _PAGE_SIZE, 128), make.indices([]), tables, make.indices(_KV_LENS)
+
+
+def _table_decode(make: Inputs, decode: Callable[..., object]) -> Bound:
+    cache, *tables = _table(make)
+    q = make.normal(len(_KV_LENS), _Q_HEADS, 128)
+    return partial(decode, q, cache.transpose(0, 1), *tables, max(_KV_LENS), 0.09, kv_layout="HND")
+
+
+def _xqa(make: Inputs) -> Bound:
+    (k, v), workspace, tables, lengths = _table(make)
+    q, out = (make.normal(len(_KV_LENS), 1, _Q_HEADS, 128) for _ in range(2))
+    arguments = q, k, v, tables, lengths[:, None], out, workspace, workspace, _KV_HEADS, _PAGE_SIZE
+    return partial(fi_attention.xqa, *arguments, kv_layout="HND")
+
+
+def _cudnn(make: Inputs, attend: Callable[..., object], rows: int, **options: object) -> Bound:
+    (k, v), workspace, tables, lengths = _table(make)
+    options |= dict(max_sequence_kv=max(_KV_LENS), actual_seq_lens_kv=lengths, block_tables=tables)
+    return partial(attend, make.normal(rows, _Q_HEADS, 128), k, v, 0.09, workspace, **options)
+
+
+def _cudnn_prefill(make: Inputs) -> Bound:
+    options = dict(max_token_per_sequence=max(_Q_LENS), actual_seq_lens_q=make.indices(_Q_LENS), return_lse=False)
+    return _cudnn(make, fi_attention.cudnn_batch_prefill_with_kv_cache, sum(_Q_LENS), causal=True, **options)
+
+
+def _context(make: Inputs) -> Bound:
+    (k, v), workspace, tables, lengths = _table(make)
+    sizes = max(_Q_LENS), max(_KV_LENS), 0.09, 1.0, len(_Q_LENS), _indptr(make, _Q_LENS), _indptr(make, _KV_LENS)
+    q = make.normal(sum(_Q_LENS), _Q_HEADS, 128)
+    return partial(fi_attention.trtllm_batch_context_with_kv_cache, q, (k, v), workspace, tables, lengths, *sizes)
+
+
+def _fmha_v2(make: Inputs) -> Bound:
+    q, (k, v), workspace, tables, *rest = _context(make).args
+    pairs = torch.stack([tables, tables + len(k)], 1)
+    return partial(
+        fi_attention.trtllm_fmha_v2_prefill, (q, (k, v)), "Q_PAGED_KV_HND", workspace, *rest, block_tables=pairs
+    )
+
+
+def _ragged_deepseek(make: Inputs) -> Bound:
+    q, k, v, batch = _ragged_prefill(make, 64, torch.bfloat16).args
+    sizes = make.indices(_KV_LENS), max(_Q_LENS), max(_KV_LENS), 0.125, 1.0, 1.0, batch.requests, -1
+    arguments = q, k, v, make.indices([]), *sizes, batch.q_indptr, batch.kv_indptr
+    return partial(fi_attention.trtllm_ragged_attention_deepseek, *arguments, None, True, True)
+
+
+def _fmha_v2_deepseek(make: Inputs) -> Bound:
+    q, k, v, out = (make.normal(2, 70, heads, 64) for heads in (_Q_HEADS, _KV_HEADS, _KV_HEADS, _Q_HEADS))
+    return partial(fi_attention.fmha_v2_prefill_deepseek, q, k, v, out, _Q_HEADS, 64, 70, 0.0, 0.125, return_lse=True)
+
+
+def _single(make: Inputs, attend: Callable[..., object], rows: tuple[int, ...]) -> Bound:
+    k, v = (make.normal(200, _KV_HEADS, 64) for _ in range(2))
+    return partial(attend, make.normal(*rows, _Q_HEADS, 64), k, v, window_left=150, return_lse=True)
+
+
 def _state(make: Inputs, *rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     return make.normal(*rows, _Q_HEADS, 128), make.normal(*rows, _Q_HEADS, dtype=torch.float32)
 
@@ -130,6 +193,17 @@ EXAMPLES: dict[str, Example] = {
     "RoPE in place": partial(_rope, rotate=fi_attention.apply_rope_with_cos_sin_cache_inplace),
     "token positions": _locate_tokens,
     "cache append": _append,
+    "single prefill": partial(_single, attend=fi_attention.single_prefill_with_kv_cache, rows=(70,)),
+    "single decode": partial(_single, attend=fi_attention.single_decode_with_kv_cache, rows=()),
+    "trtllm decode": partial(_table_decode, decode=fi_attention.trtllm_batch_decode_with_kv_cache),
+    "xqa batch decode": partial(_table_decode, decode=fi_attention.xqa_batch_decode_with_kv_cache),
+    "xqa": _xqa,
+    "cudnn decode": partial(_cudnn, attend=fi_attention.cudnn_batch_decode_with_kv_cache, rows=len(_KV_LENS)),
+    "cudnn prefill": _cudnn_prefill,
+    "trtllm context": _context,
+    "fmha v2, ids for K and V": _fmha_v2,
+    "ragged deepseek": _ragged_deepseek,
+    "fmha v2 deepseek": _fmha_v2_deepseek,
     "merge two states": lambda make: partial(fi_attention.merge_state, *_state(make, 7), *_state(make, 7)),
     "merge in place": _merge_in_place,
     "merge many states": lambda make: partial(fi_attention.merge_states, *_state(make, 7, 20)),

@@ -1,0 +1,103 @@
+"""What the functions share: their caches, tables, masks and scales in the terms of `attention`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fi_attention.adapters.options import DType, as_dtype, as_float, as_int
+from fi_attention.gqa import ROW_DTYPES
+from fi_attention.gqa.batch import Batch
+from fi_attention.gqa.mask import Mask
+from fi_attention.kv_cache.layout import PagedCache, split_cache
+from fi_core.checks import INDICES, check_shape, check_tensor
+
+Scale = float | Tensor
+_COUNTS = (*INDICES, torch.uint32)
+
+
+def refuse_separate_tables(uses_shared_paged_kv_idx: bool) -> None:
+    if not uses_shared_paged_kv_idx:
+        raise NotImplementedError(
+            f"uses_shared_paged_kv_idx is {uses_shared_paged_kv_idx}, but only True is implemented"
+        )
+
+
+def paged_cache(kv_cache: PagedCache, kv_layout: str) -> tuple[Tensor, Tensor]:
+    """`split_cache` for reading only, where one tensor with size 1 on axis 1 is both the keys and the values."""
+    if isinstance(kv_cache, Tensor) and kv_layout in ("HND", "NHD"):
+        shape = kv_cache.shape
+        if len(shape) == 5 and 1 <= shape[1] <= 2:
+            parts = (kv_cache.transpose(2, 3) if kv_layout == "HND" else kv_cache).unbind(1)
+            return parts[0], parts[-1]
+    return split_cache(kv_cache, kv_layout)
+
+
+def counts(name: str, value: Tensor | None, entries: int | None = None) -> Tensor:
+    """Lengths or offsets as a signed vector. They may be uint32, and may have further axes of size 1."""
+    shape = check_tensor(name, value, _COUNTS)
+    assert value is not None
+    if not shape or (entries is not None and shape[0] != entries) or (len(shape) > 1 and value.numel() != shape[0]):
+        raise ValueError(f"{name} has shape {tuple(shape)}, but needs ({'n' if entries is None else entries},)")
+    if value.dtype is torch.uint32:
+        value = value.view(torch.int32)
+    return value if len(shape) == 1 else value.view(-1)
+
+
+def table_batch(
+    names: tuple[str, str, str], table: Tensor | None, kv_lens: Tensor | None, q_indptr: Tensor | None = None
+) -> Batch:
+    """`Batch.from_table`, whose errors use the caller's `names`."""
+    requests, _ = check_tensor(names[0], table, INDICES, 2)
+    q_indptr = None if q_indptr is None else counts(names[2], q_indptr, requests + 1)
+    return Batch(requests, q_indptr, None, table, None, counts(names[1], kv_lens, requests))
+
+
+def check_equal_queries(name: str, q: Tensor, requests: int, q_len_per_req: int | None) -> None:
+    rows, _, _ = check_tensor(name, q, ROW_DTYPES, 3)
+    if rows != requests * as_int("q_len_per_req", q_len_per_req):
+        raise ValueError(f"{name} has {rows} rows, but needs q_len_per_req, {q_len_per_req}, for each of {requests}")
+
+
+def check_restated(name: str, value: object, actual: object, source: str) -> None:
+    if value != actual:
+        raise ValueError(f"{name} is {value}, but {source} has {actual}")
+
+
+def window_of(window_left: int | None) -> int | None:
+    return None if window_left is None or as_int("window_left", window_left) < 0 else window_left
+
+
+def tree_mask(mask: Tensor) -> Mask:
+    """XQA's words are little-endian, so their bytes are in the order of `Mask.tree`."""
+    check_tensor("mask", mask, (torch.uint16, torch.int16), 2, 3)
+    return Mask.tree(mask.view(torch.uint8).flatten(0, -2))
+
+
+def out_dtype_of(name: str, dtype: DType) -> torch.dtype | None:
+    if dtype == "nvfp4":
+        raise NotImplementedError(f"{name} is 'nvfp4', but only 16-bit and FP8 outputs are implemented")
+    return None if dtype is None else as_dtype(name, dtype, torch.float16, ROW_DTYPES)
+
+
+def product(**scales: Scale | None) -> Scale:
+    """Leaves out those that are None. A tensor passes through if it is the only factor that is not 1."""
+    number, tensor = 1.0, None
+    for name, scale in scales.items():
+        if scale is None:
+            continue
+        if type(scale) is float or not isinstance(scale, Tensor):  # the first test is the quicker
+            number *= as_float(name, scale)
+        elif math.prod(check_tensor(name, scale, (torch.float32,))) != 1:
+            raise ValueError(f"{name} has shape {tuple(scale.shape)}, but must be a float or hold one element")
+        else:
+            tensor = scale if tensor is None else tensor * scale
+    return number if tensor is None else tensor if number == 1 else tensor * number
+
+
+def output_rows(name: str, out: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    """A view of an output with one axis for all rows, or None if its requests have gaps between them."""
+    check_shape(name, out, ROW_DTYPES, shape)
+    if len(shape) > 3 and min(shape[0], shape[-3]) > 1 and out.stride(0) != shape[-3] * out.stride(-3):
+        return None
+    return out.flatten(0, -3)
