@@ -144,9 +144,8 @@ def _context(make: Inputs) -> Bound:
 def _fmha_v2(make: Inputs) -> Bound:
     q, (k, v), workspace, tables, *rest = _context(make).args
     pairs = torch.stack([tables, tables + len(k)], 1)
-    return partial(
-        fi_attention.trtllm_fmha_v2_prefill, (q, (k, v)), "Q_PAGED_KV_HND", workspace, *rest, block_tables=pairs
-    )
+    arguments = (q, (k, v)), "Q_PAGED_KV_HND", workspace, *rest, pairs
+    return partial(fi_attention.trtllm_fmha_v2_prefill, *arguments)
 
 
 def _ragged_deepseek(make: Inputs) -> Bound:
