@@ -297,6 +297,25 @@ def test_replay_reports_a_disagreement_and_goes_on(dataset, result, status):
     assert consumer().TraceSet.from_path(dataset).traces[DECODE][0].evaluation.status.value == status
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1.002, 0), (1.02, 1)])
+def test_replay_allows_a_reference_that_rounds_its_result_the_error_of_bf16(tmp_path, factor, status):
+    name = f"{DECODE}_out_dtype_fp16"
+    with fi_trace.record(tmp_path):
+        NAMED[name](Inputs("cpu"))()
+    change = "out_scale=1.0,", f"out_scale={factor},"
+    edit(tmp_path / f"definitions/gqa_paged/{name}.json", lambda x: x.update(reference=x["reference"].replace(*change)))
+    assert ("INCORRECT_NUMERICAL" in command("replay", tmp_path, "--device", "cpu", status=status)) == bool(status)
+
+
+def test_a_workload_stores_masks_and_device_scales_but_not_sinks(tmp_path):
+    with fi_trace.record(tmp_path):
+        for name in NAMED:
+            if "sinks" in name or "device_scale" in name:
+                NAMED[name](Inputs("cpu"))()
+    stored = {key for blob in tmp_path.glob("blob/**/*.safetensors") for key in load_file(blob)}
+    assert {"packed_mask", "mask_indptr", "device_scale", "device_out_scale"} <= stored and "sinks" not in stored
+
+
 def blob_of(root):
     return next(root.glob("blob/**/*.safetensors"))
 

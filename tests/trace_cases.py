@@ -37,7 +37,7 @@ def command(*arguments, status=0):
 
 
 def keywords(call):
-    return dict(inspect.signature(call.func).bind(*call.args).arguments) | call.keywords
+    return dict(inspect.signature(call.func).bind_partial(*call.args).arguments) | call.keywords
 
 
 def operator_calls(example):
