@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -144,7 +145,7 @@ def _context(make: Inputs) -> Bound:
 def _fmha_v2(make: Inputs) -> Bound:
     q, (k, v), workspace, tables, *rest = _context(make).args
     pairs = torch.stack([tables, tables + len(k)], 1)
-    arguments = (q, (k, v)), "Q_PAGED_KV_HND", workspace, *rest, pairs
+    arguments: list[Any] = [(q, (k, v)), "Q_PAGED_KV_HND", workspace, *rest, pairs]
     return partial(fi_attention.trtllm_fmha_v2_prefill, *arguments)
 
 
