@@ -16,7 +16,8 @@ _BATCH = "kv_indptr page_ids last_page_len kv_lens"
 _SCORING = "sinks device_scale device_out_scale"
 _PLANNED = f"q k v page_ids mask_bits {_SCORING} out lse plan partials errors scale out_scale soft_cap block section"
 FEW_ROWS = 16
-SHARE = 0.375
+SHARE = 0.4375
+LR = 88
 
 
 class _HopperTiles(NamedTuple):
@@ -24,11 +25,12 @@ class _HopperTiles(NamedTuple):
     keys: int
     q_stages: int
     kv_stages: int
+    loader_registers: int = 40
 
 
 # By the head sizes of k and v: the fastest on an H100 among tiles that fit its registers and shared memory.
 _HOPPER_TILES = {
-    (64, 64): _HopperTiles(192, 128, 2, 4),
+    (64, 64): _HopperTiles(192, 128, 2, 4, 32),
     (128, 128): _HopperTiles(128, 128, 2, 2),
     (192, 128): _HopperTiles(128, 128, 1, 2),
     (256, 256): _HopperTiles(128, 64, 1, 2),
@@ -179,8 +181,11 @@ def hopper_prefill(layer: Layer) -> Planned | None:
     tiles = _HOPPER_TILES.get((layer.qk_size, layer.v_size))
     if layer.card.arch != 90 or tiles is None:
         return None
-    if (layer.page_size or 8) % 8 or layer.kv.itemsize == 1:
-        tiles = tiles._replace(rows=128)  # a third warpgroup leaves too few registers to gather rows
+    if layer.kv.itemsize == 1:
+        # The loaders hold a tile of FP8 in their registers.
+        tiles = tiles._replace(rows=128, keys=128 if layer.qk_size <= 128 else 64, loader_registers=LR)
+    elif (layer.page_size or 8) % 8:
+        tiles = tiles._replace(rows=128, loader_registers=40)  # a third warpgroup leaves too few to gather small pages
     attend = Spec(
         f"{_KERNELS}.hopper.prefill:PrefillAttention",
         layer.card.arch,

@@ -181,6 +181,14 @@ def load_words(address, policy=None, count=4):
     return cute.arch.inline_ptx(instruction, write_only_types=[Int32] * count, read_only_args=[address, *extra])
 
 
+def load_or_zero(address, present, count=4):
+    """Load words of global memory. Where the Int32 `present` is 0, give zeros and read nothing."""
+    zeros = "".join(f"mov.b32 {{$w{index}}}, 0; " for index in range(count))
+    load = f"ld.global.L2::128B{'.v4' if count == 4 else ''}.b32 {_registers('w', 0, count)}, [{{$r0}}]"
+    text = f"{{ .reg .pred p; setp.ne.b32 p, {{$r1}}, 0; {zeros}@p {load}; }}"
+    return cute.arch.inline_ptx(text, write_only_types=[Int32] * count, read_only_args=[address, present])
+
+
 def load_shared(address):
     instruction = f"ld.shared.v4.b32 {_registers('w', 0, 4)}, [{{$r0}}];"
     return cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 4, read_only_args=[address])

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from fi_attention.gqa.kernels.work import LOW_BITS
-from fi_core.kernels.cute_parts import compute, report
+from fi_core.kernels.cute_parts import compute, load_or_zero, report
 
 
 class RowSight(NamedTuple):
@@ -56,11 +56,6 @@ def _lowest_bits(count):
     return compute("bmsk.clamp.b32", 0, cutlass.max(count, 0))
 
 
-def _load_if_any(address, needed):
-    instruction = "{ .reg .pred p; setp.ne.b32 p, {$r1}, 0; mov.b32 {$w0}, 0; @p ld.global.b32 {$w0}, [{$r0}]; }"
-    return cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[address, needed])
-
-
 def visible_keys(row, bits, first):
     """Bit `i` says whether the query sees key `first + i`. Only aligned words that hold a needed bit are read."""
     word = _lowest_bits(row.horizon - first) & ~_lowest_bits(row.floor - first)
@@ -69,6 +64,6 @@ def visible_keys(row, bits, first):
     unmasked = _lowest_bits(row.masked_from - first)
     bit = 8 * bits.iterator.toint() + row.bit + first
     address, shift, needed = bit >> 5 << 2, Int32(bit) & 31, word & ~unmasked
-    low = _load_if_any(address, needed << shift)
-    high = _load_if_any(address + 4, compute("shf.l.wrap.b32", needed, 0, shift))
+    low = load_or_zero(address, needed << shift, 1)
+    high = load_or_zero(address + 4, compute("shf.l.wrap.b32", needed, 0, shift), 1)
     return word & (unmasked | compute("shf.r.wrap.b32", low, high, shift))

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
-from fi_attention.gqa.kernels.cute_rows import across, choose, close_row, exp2, finite_or_zero, place_of
+from fi_attention.gqa.kernels.cute_rows import choose, close_row, exp2, finite_or_zero, place_of
 from fi_attention.gqa.kernels.decode.post import Post
 from fi_attention.gqa.kernels.work import PARTIAL_PADDING
-from fi_core.kernels.cute_parts import copy_converted
+from fi_core.kernels.cute_parts import compute, copy_converted
 
 FEW_PARTS = 2
 # A note on a run holds its request, that request's place on the line, and the run's last warp.
@@ -31,6 +31,15 @@ class Share(NamedTuple):
     block_begin: Any
     block_end: Any
     block_size: Any
+
+
+def warp_maximum(value):
+    """In one step, as integers: flipping a negative float's other bits puts them in order."""
+
+    def flip(bits):
+        return bits ^ bits >> 31 & 2**31 - 1
+
+    return flip(compute("redux.sync.max.s32", flip(value.bitcast(Int32)), -1)).bitcast(Float32)
 
 
 class Combine:
@@ -49,6 +58,7 @@ class Combine:
         # A note for the run that each warp's head ends, and one for the run that leaves the block.
         self.notes = allocator.allocate_tensor(Int32, cute.make_layout((3, config.warps + 1)), 4)
         self.notes[REQUEST, cutlass.min(self.lane, config.warps)] = Int32(NO_RUN)
+        cute.arch.sync_threads()
 
         self.columns = self.size // 32  # of a row, for each lane
         self.sums = cute.make_rmem_tensor(self.columns, Float32)
@@ -176,10 +186,11 @@ class Combine:
     def absorb(self, values, log_sum, count, peak, total):
         """Add the first `count` parts of `values` to the sums. Lanes `i` and `i + 16` have the `log_sum` of part `i`."""
         log_sum = choose(self.lane & 15 < count, log_sum, -math.inf)
-        new_peak = cute.arch.fmax(Float32(peak), across(16, log_sum, cute.arch.fmax))
+        new_peak = cute.arch.fmax(Float32(peak), warp_maximum(log_sum))
         weight, decay = exp2(log_sum - finite_or_zero(new_peak)), exp2(peak - finite_or_zero(new_peak))
-        sums = self.sums.load() * decay
+        sums, total = self.sums.load() * decay, total * decay
         for index in range(values.shape[1]):
-            sums += values[None, index].load() * cute.arch.shuffle_sync(weight, index)
+            part_weight = cute.arch.shuffle_sync(weight, index)
+            sums, total = sums + values[None, index].load() * part_weight, total + part_weight
         self.sums.store(sums)
-        return new_peak, total * decay + across(16, weight)
+        return new_peak, total

@@ -33,6 +33,16 @@ def count_lanes(condition):
     return Int32(cute.arch.popc(cute.arch.vote_ballot_sync(condition)))
 
 
+def prefetch_pages(page_ids):
+    """A small batch's page ids can arrive along with its lengths."""
+    if page_ids is not None:
+        index = cutlass.min(8 * cute.arch.thread_idx()[0], cute.size(page_ids) - 1)
+        place = index if cute.rank(page_ids) == 1 else (index // page_ids.shape[1], index % page_ids.shape[1])
+        cute.arch.inline_ptx(
+            "prefetch.global.L1 [{$r0}];", read_only_args=[(page_ids.iterator + page_ids.layout(place)).toint()]
+        )
+
+
 class DecodeAttention:
     def __init__(self, group, rows, warps, step, least_steps, parts_at_once):
         self.parts_at_once = parts_at_once
@@ -59,6 +69,7 @@ class DecodeAttention:
         stream = Stream(self, q, keys, v, rule, scoring, q_len)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
+        prefetch_pages(keys.page_ids)
         self.run(stream, combine, starts, functools.partial(self.measure, keys, rule, q_len), requests)
 
     def measure(self, keys, rule, q_len, request):
@@ -87,27 +98,32 @@ class DecodeAttention:
     def find_share(self, starts, measure: cutlass.Constexpr, requests):
         """This warp's share, and a request that starts at or shortly before it, with its place on the line."""
         lane, warp = cute.arch.lane_idx(), cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        per_thread = ceil_div(requests, 32 * self.warps)
-        first, steps = (32 * warp + lane) * per_thread, Int32(0)
+        per_thread, is_small = ceil_div(requests, 32 * self.warps), requests <= 32
+        # A small batch fits each warp, which spares them meeting.
+        first, steps = lane if is_small else (32 * warp + lane) * per_thread, Int32(0)
         for request in cutlass.range(first, cutlass.min(first + per_thread, requests), unroll=1):
             steps += measure(request)[-1]
-        # Each warp's column holds where its lanes' requests start, then their total.
-        starts[0, warp] = Int32(0)
-        starts[lane + 1, warp] = running_sum(steps)
-        cute.arch.sync_threads()
+        ends = running_sum(steps)
+        start, warp_steps, warp_ends = ends - steps, steps, ends
+        if ~is_small:
+            starts[lane, warp] = start
+            if lane == 31:
+                starts[32, warp] = ends
+            cute.arch.sync_threads()
+            warp_steps = starts[32, lane] if lane < self.warps else Int32(0)
+            warp_ends = running_sum(warp_steps)
+        share, owner = self.divide(cute.arch.shuffle_sync(warp_ends, 31), requests, warp), Int32(0)
+        if ~is_small:
+            owner = cutlass.min(count_lanes(warp_ends <= share.begin), self.warps - 1)
+            start = cute.arch.shuffle_sync(warp_ends - warp_steps, owner) + starts[lane, owner]
+        owner_lane = count_lanes(start <= share.begin) - 1
+        return share, (32 * owner + owner_lane) * per_thread, cute.arch.shuffle_sync(start, owner_lane)
 
-        warp_steps = starts[32, lane] if lane < self.warps else Int32(0)
-        warp_ends = running_sum(warp_steps)
-        line = cute.arch.shuffle_sync(warp_ends, 31)
+    def divide(self, line, requests, warp):
         mean = ceil_div(line, requests)
         # A smaller share is read sooner than its partial result is merged.
-        least = mean if mean <= self.warps else self.least_steps
+        least = Int32(cutlass.select_(mean <= self.warps, mean, Int32(self.least_steps)))
         block_size = cutlass.max(ceil_div(line, cute.arch.grid_dim()[1]), least)
         block_begin, size = cute.arch.block_idx()[1] * block_size, ceil_div(block_size, self.warps)
         block_end, begin = cutlass.min(block_begin + block_size, line), block_begin + warp * size
-
-        owner = cutlass.min(count_lanes(warp_ends <= begin), self.warps - 1)
-        start = cute.arch.shuffle_sync(warp_ends - warp_steps, owner) + starts[lane, owner]
-        owner_lane = count_lanes(start <= begin) - 1
-        share = Share(begin, cutlass.min(begin + size, block_end), size, block_begin, block_end, block_size)
-        return share, (32 * owner + owner_lane) * per_thread, cute.arch.shuffle_sync(start, owner_lane)
+        return Share(begin, cutlass.min(begin + size, block_end), size, block_begin, block_end, block_size)

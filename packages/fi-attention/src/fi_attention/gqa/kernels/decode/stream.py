@@ -9,7 +9,7 @@ import math
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, const_expr, cute
+from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
 
 from fi_attention.gqa.kernels import cute_rows
 from fi_attention.gqa.kernels.cute_keys import is_bad_page, read_page
@@ -46,37 +46,42 @@ class Stream:
         self.scale, self.peak, self.total, self.log_sums = (
             cute.make_rmem_tensor(self.tiles, Float32) for _ in range(4)
         )
-        for registers in (self.queries, self.k, self.v, self.scores, self.scale):
-            registers.fill(0)
 
     @cute.jit
     def attend(self, request, origin, length, failed, key_first, key_end, has_sinks):
         """Each turn of the loop computes one step, and loads the next into the registers that it has just freed."""
-        step = self.step
-        page, key, next_page = Int64(0), Int32(0), self.first_page(origin, key_first, key_end)
+        step, page = self.step, self.first_page(origin, key_first, key_end)
         sights, bad_mask = self.start(request, length, key_end)
         failed |= bad_mask
-        for first in cutlass.range(key_first - step, key_end, step, unroll=1):
-            if first >= key_first:
-                self.multiply_keys()
-            loads = first + step < key_end
-            if loads:
-                page, key = Int64(next_page), self.own_key(first + step, key_end)
-                if const_expr(self.keys.page_ids is not None):
-                    failed |= cute.arch.vote_any_sync(is_bad_page(self.keys, next_page))
-                    next_page = read_page(self.keys, origin, self.own_key(first + 2 * step, key_end))
-                loads = ~failed
-            if loads:
-                self.load_keys(self.locate(self.keys.k, origin, page, key))
-            if first >= key_first:
-                if cute.arch.vote_any_sync(self.score(first, sights)):
-                    self.move_peaks()
-                self.multiply_values()
-            if loads:
-                self.load_values(self.locate(self.v_cache, origin, page, key))
-            if first < key_first:
+        if key_first < key_end:
+            place, page, failed = self.advance(origin, page, key_first, key_end, failed)
+            if ~failed:
+                self.load_keys(place)
+                self.load_values(place)
                 self.load_queries(request)  # any sooner, and the wait for the first page id would wait for them too
+                for first in cutlass.range(key_first, key_end, step, unroll=1):
+                    self.multiply_keys()
+                    loads = first + step < key_end
+                    if loads:
+                        place, page, failed = self.advance(origin, page, first + step, key_end, failed)
+                        loads = ~failed
+                    if loads:
+                        self.load_keys(place)
+                    if cute.arch.vote_any_sync(self.score(first, sights)):
+                        self.move_peaks()
+                    self.multiply_values()
+                    if loads:
+                        self.load_values(place)
         return self.finish(failed, has_sinks)
+
+    def advance(self, origin, page, first, key_end, failed):
+        """The place in the cache of this lane's key in a step, which lies in `page`, and the next step's page."""
+        key = self.own_key(first, key_end)
+        if self.keys.page_ids is None:
+            return (origin + key,), page, failed
+        failed |= cute.arch.vote_any_sync(is_bad_page(self.keys, page))
+        next_page = read_page(self.keys, origin, self.own_key(first + self.step, key_end))
+        return (Int32(page), Int32(Uint32(key) % self.keys.k.shape[1])), next_page, failed
 
     def own_key(self, first, key_end):
         """Past the end a lane repeats the last key, since the slots there may hold NaN."""
@@ -90,10 +95,6 @@ class Stream:
             if key_first < key_end:
                 page = read_page(self.keys, origin, self.own_key(key_first, key_end))
         return page
-
-    def locate(self, cache, origin, page, key):
-        place = (origin + key,) if self.keys.page_ids is None else (Int32(page), Int32(Uint32(key) % cache.shape[1]))
-        return cache[*place, self.head, None].iterator.toint()
 
     def own_place(self, tile):
         """The query and head of this lane's row. Spare rows repeat the last."""
@@ -125,14 +126,15 @@ class Stream:
         ]
         return tuple(sight for sight, _ in rows), rows[0][1]
 
-    def load_keys(self, address):
+    def load_keys(self, place):
+        address = self.keys.k[*place, self.head, None].iterator.toint()
         for octet in range(self.step // 8):
             row = cute.arch.shuffle_sync(address, 8 * octet + self.quad) + 16 * self.member
             for chunk in range(self.k_chunks):
                 assign(self.k[None, chunk, octet], load_words(row + 64 * chunk, self.policy))
 
-    def load_values(self, address):
-        words = self.v.shape[0]
+    def load_values(self, place):
+        address, words = self.v_cache[*place, self.head, None].iterator.toint(), self.v.shape[0]
         for key in range(self.step // 4):
             row = cute.arch.shuffle_sync(address, key // 2 * 8 + 2 * self.member + key % 2) + 4 * words * self.quad
             for chunk in range(self.v_chunks):
@@ -142,14 +144,20 @@ class Stream:
         return words if self.stored is self.dtype else widen_fp8(self.stored, words)
 
     def multiply_keys(self):
-        for octet in range(self.step // 8):
-            keys = self.widened([self.k[word, chunk, octet] for chunk in range(self.k_chunks) for word in range(4)])
-            sums = [Float32(0.0)] * 4
-            for word in range(0, self.size // 8, 2):
-                a = [self.queries[word + i, t] if t < self.tiles else Int32(0) for i in range(2) for t in range(2)]
-                sums = multiply_add(self.dtype, a, keys[word : word + 2], sums)
-            for index in range(2 * self.tiles):
-                self.scores[2 * octet + index % 2, index // 2] = sums[index]
+        """A product has 16 rows. With only 8, the others hold further columns, and each product keeps half its rows."""
+        octets, chains = range(self.step // 8), 2 // self.tiles
+        keys = [self.widened([self.k[i % 4, i // 4, octet] for i in range(4 * self.k_chunks)]) for octet in octets]
+        sums = {(octet, chain): [Float32(0.0)] * 4 for octet in octets for chain in range(chains)}
+        for word in range(0, self.size // 8, 2 * chains):
+            halves = [(word, 0), (word + 2, 0) if self.tiles == 1 else (word, 1)]
+            a = [self.queries[first + i, tile] for i in range(2) for first, tile in halves]
+            for octet, chain in sums:
+                b = keys[octet][word + 2 * chain :][:2]
+                sums[octet, chain] = multiply_add(self.dtype, a, b, sums[octet, chain])
+        for octet in octets:
+            for key in range(2):
+                upper, lower = sums[octet, 0][key], sums[octet, chains - 1][2 + key]
+                assign(self.scores[2 * octet + key, None], [upper + lower] if self.tiles == 1 else [upper, lower])
 
     def score(self, first, sights):
         """Scale, cap and mask the products. Returns whether any has left its row's maximum too far behind."""

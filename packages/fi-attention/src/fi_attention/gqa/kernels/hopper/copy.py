@@ -10,7 +10,7 @@ from cutlass import Int32, Int64, Uint32, const_expr, cute
 
 from fi_attention.gqa.kernels.cute_keys import is_bad_page, read_page
 from fi_attention.gqa.kernels.hopper.shared import FAILED, tile_count
-from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES, chunk_of, own_chunks, widen_rows
+from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES, chunk_of, own_chunks, store_widened
 from fi_attention.gqa.kernels.work import Keys
 from fi_core.kernels.cute_parts import (
     BOX_COLUMNS,
@@ -19,6 +19,7 @@ from fi_core.kernels.cute_parts import (
     copy_or_zero,
     in_units,
     load_box,
+    load_or_zero,
     row_coordinates,
 )
 
@@ -57,7 +58,6 @@ class TileCopy:
             first -= keys
             pages = self.read_pages(piece, first)
             cute.arch.sync_warp()
-            self.ring.wait_empty(current)
             self.fill(places, current)
         return step + count
 
@@ -93,20 +93,24 @@ class TileCopy:
         return (offset if rows > 0 else Int64(0)), rows
 
     def fill(self, places, step):
-        tile = self.tiles.iterator + self.tiles.layout((0, 0, self.ring.stage(step)))
-        if self.box > 1:
-            self.copy_boxes(*places[0], tile, self.ring.full(step))
-        elif self.cache.element_type.width == 16:
-            targets = [chunk_of(tile, self.first_row + (self.lane >> 3) + row, self.lane & 7) for row in (0, 4)]
-            self.gather_rows(places, targets)
-            arrive_after_copies(self.ring.full(step))
-        else:
+        tile, full = self.tiles.iterator + self.tiles.layout((0, 0, self.ring.stage(step))), self.ring.full(step)
+        if self.cache.element_type.width == 8:
+            loaded = [(offset, load_or_zero(source, present)) for _, offset, source, present in self.chunks(places, 4)]
+            self.ring.wait_empty(step)
             own = own_chunks(tile, self.first_row + (self.lane >> 2))
-            offsets = self.gather_rows(places, own[:1])
-            cute.arch.inline_ptx("cp.async.wait_all;")
-            widen_rows(self.cache.element_type, own, offsets)
+            for offset, words in loaded:
+                store_widened(self.cache.element_type, own, offset, words)
             cute.arch.sync_warp()
-            arrive(self.ring.full(step), self.lane == 0)
+            arrive(full, self.lane == 0)
+        elif self.box == 1:
+            self.ring.wait_empty(step)
+            own = [chunk_of(tile, self.first_row + (self.lane >> 3) + row, self.lane & 7) for row in (0, 4)]
+            for row, offset, source, present in self.chunks(places, 8):
+                copy_or_zero(own[row % 8 // 4] + offset, source, present)
+            arrive_after_copies(full)
+        else:
+            self.ring.wait_empty(step)
+            self.copy_boxes(*places[0], tile, full)
 
     @cute.jit
     def copy_boxes(self, offset, rows, tile, full):
@@ -120,17 +124,18 @@ class TileCopy:
                 for column in cutlass.range_constexpr(0, self.size, BOX_COLUMNS):
                     load_box(self.descriptor, (column, *place), first_row + column * self.config.keys, full)
 
-    def gather_rows(self, places, targets):
-        """Lanes move 16 bytes each, and go to each of their `targets` to fill 8 rows. Returns the offsets from those."""
-        lanes, offsets = 4 * len(targets), []  # that share 64 columns of a row
+    def chunks(self, places, lanes):
+        """Each time that `lanes` lanes take 16 bytes each from 64 columns of a row.
+
+        Yields the warp's first row, the tile's offset for those 8 rows and columns, and the lane's source if it has one.
+        """
         chunk, own_row = self.lane & lanes - 1, Int32(Uint32(self.lane) // lanes)
         for round, (offset, rows) in enumerate(places):
             # The lowest bit of an address is free to say that the row is to be loaded.
             own_address = self.cache.iterator.toint() + 16 * offset + rows
-            for first in range(0, 32, 32 // lanes):
-                address = cute.arch.shuffle_sync(own_address, first + own_row)
+            for row in range(0, 32, 32 // lanes):
+                address = cute.arch.shuffle_sync(own_address, row + own_row)
                 source, present = (address & -2) + 16 * chunk, Int32(address) & 1
                 for block in range(self.size // BOX_COLUMNS):
-                    offsets.append(ROW_BYTES * (block * self.config.keys + 32 * round + first // 8 * 8))
-                    copy_or_zero(targets[first % 8 // 4] + offsets[-1], source + 16 * lanes * block, present)
-        return offsets
+                    target = ROW_BYTES * (block * self.config.keys + 32 * round + row // 8 * 8)
+                    yield row, target, source + 16 * lanes * block, present

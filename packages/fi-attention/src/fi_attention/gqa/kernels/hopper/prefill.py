@@ -23,8 +23,8 @@ from fi_core.kernels.cute_parts import in_units, make_ring, row_map, tensor_map
 
 
 class PrefillAttention:
-    def __init__(self, group, fanout, rows, keys, q_stages, kv_stages):
-        self.q_stages, self.kv_stages = q_stages, kv_stages
+    def __init__(self, group, fanout, rows, keys, q_stages, kv_stages, loader_registers):
+        self.q_stages, self.kv_stages, self.loader_registers = q_stages, kv_stages, loader_registers
         self.group, self.fanout, self.rows, self.keys = group, fanout, rows, keys
         self.teams = rows // 64  # the warpgroups that multiply
 
@@ -97,7 +97,7 @@ class PrefillAttention:
         cute.arch.griddepcontrol_launch_dependents()
 
         if warp < 4:
-            cute.arch.setmaxregister_decrease(40 if self.teams == 2 else 32)
+            cute.arch.setmaxregister_decrease(self.loader_registers)
             # Even warps copy keys, and odd ones values.
             if warp == 0:
                 leader_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, page_ids, errors, 0)
@@ -110,7 +110,7 @@ class PrefillAttention:
                 Load(self, shared, copy_k).follow()
             cute.arch.inline_ptx("cp.async.wait_all;")
         else:
-            cute.arch.setmaxregister_increase(232 if self.teams == 2 else 160)
+            cute.arch.setmaxregister_increase((504 + 8 * (self.teams - 2) - self.loader_registers) // self.teams)
             output = Output(self.group, warp - 4, out, lse, partials)
             Compute(self, shared, warp - 4, output, q_dtype, rule, scoring, gathered=copiers > 1).run()
 

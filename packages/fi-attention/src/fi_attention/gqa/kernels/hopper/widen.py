@@ -1,4 +1,4 @@
-"""Turns rows in shared memory into fp16, in place, for products with an FP8 cache.
+"""Puts rows into shared memory as fp16, for products with an FP8 cache.
 
 A tile is a stack of blocks, 64 columns wide. Four lanes share a row of a block, and each ends up with 16 columns.
 """
@@ -20,17 +20,14 @@ def own_chunks(tile, row):
     return [chunk_of(tile, row, 2 * (cute.arch.lane_idx() & 3) + half) for half in range(2)]
 
 
-def widen_rows(dtype, own, offsets):
-    """At each offset from the first of the lane's `own` chunks lie 16 FP8 values, which it spreads over both."""
-    for first in range(0, len(offsets), 2):
-        loaded = [(offset, load_shared(own[0] + offset)) for offset in offsets[first : first + 2]]
-        for offset, words in loaded:
-            for half in range(2):
-                store_shared(own[half] + offset, widen_fp8(dtype, words[2 * half : 2 * half + 2]))
+def store_widened(dtype, own, offset, words):
+    """Spread 16 FP8 values over the lane's `own` chunks, `offset` bytes on."""
+    for half in range(2):
+        store_shared(own[half] + offset, widen_fp8(dtype, words[2 * half : 2 * half + 2]))
 
 
 def convert_query(dtype, tile, rows, size, row):
-    """FP8 queries arrive 128 columns wide, in every other block. Returns the factor for the row's scores."""
+    """In place. FP8 queries arrive 128 columns wide, in every other block. Returns the factor for the row's scores."""
     blocks, block_bytes = range(size // BOX_COLUMNS), rows * ROW_BYTES
     sources = targets = [chunk + block * block_bytes for block in blocks for chunk in own_chunks(tile, row)]
     if dtype.width == 8:
