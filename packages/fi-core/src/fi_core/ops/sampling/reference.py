@@ -17,10 +17,18 @@ def philox(key: Tensor, counter: tuple[Tensor, Tensor, Tensor, Tensor]) -> Tenso
     return torch.stack([a, b, c, d], -1) & _WORD
 
 
-def _waiting_times(seed: Tensor, offset: Tensor, stream: Tensor, token: Tensor) -> Tensor:
-    """Exponential variates. The token with the largest weight over time is a draw in proportion to weight."""
-    words = philox(seed, (token // 4, stream, offset, offset >> 32)).gather(1, token[:, None] % 4)[:, 0]
-    return -torch.log1p(-(words.double() + 0.5) / 2**32)
+def uniforms(
+    seed: int, seeds: Tensor | None, offset: int, offsets: Tensor | None, draw: Tensor, number: Tensor
+) -> Tensor:
+    """Variate `number` of each `draw`, between 0 and 1. Draws that share a seed and an offset differ by their place."""
+
+    def of_draw(shared: int, values: Tensor | None) -> Tensor:
+        return torch.full_like(draw, shared) if values is None else values.long()[draw * (len(values) > 1)]
+
+    place = draw * all(values is None or len(values) == 1 for values in (seeds, offsets))
+    key, counter = of_draw(seed, seeds), of_draw(offset, offsets)
+    words = philox(key, (number // 4, place, counter, counter >> 32)).gather(1, number[:, None] % 4)[:, 0]
+    return (words.double() + 0.5) / 2**32
 
 
 def _weights(logits: Tensor, top: Tensor) -> Tensor:
@@ -77,8 +85,7 @@ def sample(
     k, p = for_each_draw(top_k, top_ks, torch.int64), for_each_draw(top_p, top_ps, torch.float32)
     draw, token = kept_tokens(x, k[:, None], p[:, None], joint).nonzero(as_tuple=True)
 
-    shares_seed = all(values is None or len(values) == 1 for values in (seeds, offsets))
-    key, counter = for_each_draw(seed, seeds, torch.int64), for_each_draw(offset, offsets, torch.int64)
-    times = _waiting_times(key[draw], counter[draw], draw * shares_seed, token)
+    # The token with the largest weight over an exponential variate is a draw in proportion to weight.
+    times = -torch.log1p(-uniforms(seed, seeds, offset, offsets, draw, token))
     scores = _weights(x[draw, token], x.amax(1)[draw]) / times
     return torch.zeros_like(x).index_put_((draw, token), scores.float()).argmax(1)

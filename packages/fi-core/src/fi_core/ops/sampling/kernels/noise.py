@@ -1,7 +1,34 @@
-"""The random stream. A token's variate depends on its number, not on which program or tile asks for it."""
+"""A draw's settings and random stream, for every package's samplers.
+
+A token's variate depends on its number, not on which program or tile asks for it.
+"""
 
 import triton
 import triton.language as tl
+
+from fi_core.kernels.parts import at
+
+
+@triton.jit
+def setting(number, values, index, row, draws):
+    """`number`, unless there are `values`: one for each draw, one for all, or one for each row."""
+    if values is None:
+        return number
+    else:
+        length = values.shape[0]
+        return tl.load(at(values, (tl.where(length == draws, index, tl.where(length == 1, 0, row)),)))
+
+
+@triton.jit
+def stream_of(seed, seeds, offset, offsets, index, draws):
+    """Draws that share a seed and an offset differ by their place in the batch."""
+    place = index
+    if seeds is not None:
+        place = tl.where(seeds.shape[0] == 1, place, 0)
+    if offsets is not None:
+        place = tl.where(offsets.shape[0] == 1, place, 0)
+    seed, offset = setting(seed, seeds, index, 0, draws), setting(offset, offsets, index, 0, draws)
+    return tl.cast(seed, tl.int64), tl.cast(offset, tl.int64), place
 
 
 @triton.jit

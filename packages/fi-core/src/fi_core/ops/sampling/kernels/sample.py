@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from fi_core.kernels.parts import at, report, wait_for_inputs
-from fi_core.ops.sampling.kernels.noise import waiting_times, words_from, words_of
+from fi_core.ops.sampling.kernels.noise import setting, stream_of, waiting_times, words_from, words_of
 from fi_core.ops.sampling.kernels.select import (
     BEYOND,
     DEAD,
@@ -139,28 +139,6 @@ def _draw_from_row(logits, maxima, masses, row, k, p, stream, scratch, GROUP: tl
 
 
 @triton.jit
-def _setting(number, values, index, row, draws):
-    """`number`, unless there are `values`: one for each draw, one for all, or one for each row."""
-    if values is None:
-        return number
-    else:
-        length = values.shape[0]
-        return tl.load(at(values, (tl.where(length == draws, index, tl.where(length == 1, 0, row)),)))
-
-
-@triton.jit
-def _stream(seed, seeds, offset, offsets, index, draws):
-    """Draws that share a seed and an offset differ by their place in the batch."""
-    place = index
-    if seeds is not None:
-        place = tl.where(seeds.shape[0] == 1, place, 0)
-    if offsets is not None:
-        place = tl.where(offsets.shape[0] == 1, place, 0)
-    seed, offset = _setting(seed, seeds, index, 0, draws), _setting(offset, offsets, index, 0, draws)
-    return tl.cast(seed, tl.int64), tl.cast(offset, tl.int64), place
-
-
-@triton.jit
 def draw(
     logits,
     maxima,
@@ -188,8 +166,8 @@ def draw(
     report(errors, "indices", is_bad)
     token = tl.cast(0, tl.int32)
     if not is_bad:
-        k = _setting(top_k, top_ks, index, row, draws)
-        p = tl.cast(_setting(top_p, top_ps, index, row, draws), tl.float32)
-        stream = _stream(seed, seeds, offset, offsets, index, draws)
+        k = setting(top_k, top_ks, index, row, draws)
+        p = tl.cast(setting(top_p, top_ps, index, row, draws), tl.float32)
+        stream = stream_of(seed, seeds, offset, offsets, index, draws)
         token = _draw_from_row(logits, maxima, masses, row, k, p, stream, scratch, GROUP, MOST_GROUPS)
     tl.store(at(out, (index,)), token)
