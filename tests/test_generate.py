@@ -1,4 +1,3 @@
-import copy
 import json
 import os
 import random
@@ -7,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from click.testing import CliRunner
 
 import fi_core
 from fi_core.testing import assert_matches
@@ -25,20 +23,11 @@ from fi_generate import (
     load_weights,
     randomize_weights,
 )
-from fi_generate.cli import DEMO_MODEL, main
+from fi_generate.cli import DEMO_MODEL
 from fi_generate.runner import Runner
 from fi_generate.scheduler import Scheduler
+from generate_cases import TINY, command, finish, random_requests, seeded_oracle
 
-TINY = dict(
-    model_type="llama",
-    vocab_size=200,
-    hidden_size=64,
-    intermediate_size=96,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    max_position_embeddings=512,
-)
 LLAMA3_ROPE = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 SMOLLM2_LAYERS = TINY | dict(
     vocab_size=49152,
@@ -62,36 +51,12 @@ LLAMA3_LAYERS = TINY | dict(
 )
 
 
-def seeded_oracle(settings, device="cpu"):
-    """A transformers model in fp32 whose weights, norms and biases too, are random and exact in bf16."""
-    with torch.device(device):
-        oracle = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**copy.deepcopy(settings)), dtype=torch.float32
-        )
-    for name, weight in oracle.requires_grad_(False).named_parameters():
-        weight.copy_((torch.randn_like(weight) * weight.shape[-1] ** -0.5 + name.endswith("norm.weight")).bfloat16())
-    return oracle.eval()
-
-
 def logits_of(oracle, request, dtype):
     """The logits from which each token of the reply should have been drawn."""
     weights = {name: weight.to(dtype) for name, weight in oracle.named_parameters()}  # RoPE's buffers stay fp32
     tokens = torch.tensor([request.tokens[:-1]], device=oracle.device)
     options = dict(use_cache=False, logits_to_keep=len(request.output))
     return torch.func.functional_call(oracle, weights, (tokens,), options).logits[0]
-
-
-def random_requests(lengths, new_tokens, vocab_size=TINY["vocab_size"], **options):
-    draw = random.Random(0)
-    pairs = zip(lengths, new_tokens, strict=True)
-    return [Request(draw.choices(range(vocab_size), k=length), count, **options) for length, count in pairs]
-
-
-def finish(engine, requests):
-    for request in requests:
-        engine.add(request)
-    list(engine.generate())
-    return [request.output for request in requests]
 
 
 def finish_keeping_logits(engine, requests):
@@ -165,8 +130,10 @@ def test_greedy_tokens_of_the_real_model_equal_transformers(smollm2):
         dict(attention_bias=True, mlp_bias=True, tie_word_embeddings=True, head_dim=32),
         dict(model_type="qwen2", rope_theta=1e6),
         dict(model_type="mistral", sliding_window=None),
+        dict(model_type="qwen3", head_dim=32, rope_theta=1e6),
+        dict(model_type="qwen3", head_dim=16, attention_bias=True, tie_word_embeddings=True),
     ],
-    ids=["llama3-rope", "biases-tied-wide-heads", "qwen2", "mistral"],
+    ids=["llama3-rope", "biases-tied-wide-heads", "qwen2", "mistral", "qwen3", "qwen3-biases-tied"],
 )
 def test_fp32_logits_of_a_sharded_folder_match_transformers(changes, tmp_path):
     oracle = seeded_oracle(TINY | changes)
@@ -368,7 +335,7 @@ def test_padding_leaves_the_cache_and_other_rows_alone(tiny_model):
     assert keys.any(3).any(2).nonzero().tolist() == [[chunk.request.pages[0], 0]]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", ["smollm2-135m", "llama-3.1-8b"])
 def test_warm_up_lists_the_kernels_of_steps_that_it_did_not_try(shape):
     config, limits, draw = SHAPES[shape], Limits(), random.Random(0)
     listed = kernel_specs(config, limits, torch.bfloat16, "h100")
@@ -382,10 +349,6 @@ def test_warm_up_lists_the_kernels_of_steps_that_it_did_not_try(shape):
 
 
 # The command line
-
-
-def command(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture

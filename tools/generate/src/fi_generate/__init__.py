@@ -1,7 +1,9 @@
-"""A small engine for Llama-family models: paged cache, chunked prefill, continuous batching and CUDA graphs."""
+"""A small engine for causal and block-diffusion models: paged cache, chunked prefill, batching and CUDA graphs."""
 
 from .checkpoint import Checkpoint, DownloadError
 from .config import SHAPES, ModelConfig
+from .diffusion.engine import DiffusionEngine
+from .diffusion.runner import diffusion_kernel_specs
 from .engine import Engine
 from .model import Llama
 from .runner import kernel_specs
@@ -11,6 +13,7 @@ from .weights import load_weights, randomize_weights
 __all__ = [
     "SHAPES",
     "Checkpoint",
+    "DiffusionEngine",
     "DownloadError",
     "Engine",
     "Limits",
@@ -18,6 +21,7 @@ __all__ = [
     "ModelConfig",
     "Request",
     "Sampling",
+    "diffusion_kernel_specs",
     "kernel_specs",
     "load_weights",
     "randomize_weights",

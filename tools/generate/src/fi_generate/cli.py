@@ -10,9 +10,13 @@ import click
 import torch
 
 import fi_core
+from fi_dllm import Rule
 
 from .checkpoint import Checkpoint, DownloadError
-from .config import SHAPES
+from .config import SHAPES, ModelConfig
+from .diffusion.engine import DEFAULT_RULE, DEFAULT_STEPS, DiffusionEngine
+from .diffusion.runner import diffusion_kernel_specs
+from .diffusion.scheduler import Blocks
 from .engine import Engine
 from .model import Llama
 from .runner import kernel_specs
@@ -21,10 +25,10 @@ from .weights import randomize_weights
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_PROMPT = "Explain in a few sentences why the sky is blue."
-_COUNT = click.IntRange(min=1)
+COUNT = click.IntRange(min=1)
 
 
-class _Command(click.Command):
+class Command(click.Command):
     """Shows a user's mistake as one message, not as a traceback."""
 
     def invoke(self, ctx: click.Context) -> None:
@@ -38,20 +42,26 @@ class _Command(click.Command):
             raise click.ClickException(str(error)) from error
 
 
-@click.command(cls=_Command, context_settings={"show_default": True})
+@click.command(cls=Command, context_settings={"show_default": True})
 @click.argument("prompts", nargs=-1)
 @click.option("--model", "name", show_default=DEMO_MODEL, help="A Hugging Face name or a folder.")
-@click.option("--max-new-tokens", type=_COUNT, default=128, help="The longest reply.")
+@click.option("--max-new-tokens", type=COUNT, default=128, help="The longest reply.")
 @click.option("--temperature", default=0.0, help="0 takes the likeliest token.")
-@click.option("--top-k", type=_COUNT, help="Sample from this many of the likeliest tokens.")
+@click.option("--top-k", type=COUNT, help="Sample from this many of the likeliest tokens.")
 @click.option("--top-p", default=1.0, help="Then from the likeliest that sum to this probability.")
 @click.option("--seed", default=0, help="Seeds sampling, random weights and random prompts.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), show_default="cuda if there is one")
 @click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), show_default="bfloat16; float32 on cpu")
-@click.option("--max-batch", type=_COUNT, default=Limits.max_batch, help="Requests that run at once.")
-@click.option("--chunk", type=_COUNT, default=Limits.chunk, help="Tokens computed in one step.")
-@click.option("--pages", type=_COUNT, default=Limits.pages, help="Pages in the KV cache.")
-@click.option("--page-size", type=_COUNT, default=Limits.page_size, help="Tokens in a page.")
+@click.option("--max-batch", type=COUNT, default=Limits.max_batch, help="Requests that run at once.")
+@click.option("--chunk", type=COUNT, default=Limits.chunk, help="Tokens computed in one step.")
+@click.option("--pages", type=COUNT, default=Limits.pages, help="Pages in the KV cache.")
+@click.option("--page-size", type=COUNT, default=Limits.page_size, help="Tokens in a page.")
+@click.option("--block-size", type=COUNT, show_default="the model's", help="Diffusion: tokens in a block.")
+@click.option("--mask-id", type=int, show_default="the model's", help="Diffusion: the token that marks a blank.")
+@click.option("--threshold", type=float, show_default="0.95", help="Diffusion: fill blanks above this confidence.")
+@click.option("--count", type=COUNT, help="Diffusion: fill this many a step; beside another rule, at least so many.")
+@click.option("--entropy-budget", type=float, help="Diffusion: fill the surest blanks within this much entropy.")
+@click.option("--round-steps", type=COUNT, show_default=str(DEFAULT_STEPS), help="Diffusion: steps with no host.")
 @click.option(
     "--random-weights",
     "shape",
@@ -60,7 +70,7 @@ class _Command(click.Command):
     flag_value="smollm2-135m",
     help="Run random prompts through seeded weights, with no download. The first shape is the default.",
 )
-@click.option("--random-prompts", type=(_COUNT, _COUNT), metavar="COUNT LENGTH", show_default="1 32")
+@click.option("--random-prompts", type=(COUNT, COUNT), metavar="COUNT LENGTH", show_default="1 32")
 @click.option("--build-for", "card", type=click.Choice(list(fi_core.CARDS)), help="Only build this card's kernels.")
 @click.option("--bundle", type=click.Path(file_okay=False, path_type=Path), help="Build into this folder.")
 def main(
@@ -73,6 +83,12 @@ def main(
     seed: int,
     device: str | None,
     dtype: str | None,
+    block_size: int | None,
+    mask_id: int | None,
+    threshold: float | None,
+    count: int | None,
+    entropy_budget: float | None,
+    round_steps: int | None,
     shape: str | None,
     random_prompts: tuple[int, int] | None,
     card: str | None,
@@ -94,22 +110,35 @@ def main(
         raise click.UsageError("--dtype float32 runs only with --device cpu; a GPU needs bfloat16 or float16")
     number_type = getattr(torch, dtype or ("bfloat16" if on_gpu else "float32"))
     limits, sampling = Limits(**capacity), Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    has_rule = any(option is not None for option in (threshold, count, entropy_budget))
+    rule = Rule(at_least=count or 1, above=threshold, budget=entropy_budget) if has_rule else DEFAULT_RULE
+
+    checkpoint = None if shape else Checkpoint(name or DEMO_MODEL)
+    config = checkpoint.config if checkpoint else SHAPES[str(shape)]
+    config = replace(
+        config, block_size=block_size or config.block_size, mask_id=config.mask_id if mask_id is None else mask_id
+    )
+    if config.block_size is not None:
+        Blocks.of(config)  # before any large download
+    elif has_rule or round_steps or mask_id is not None:
+        raise click.UsageError("the options marked Diffusion need a block-diffusion model or --block-size")
 
     if card:
-        config = SHAPES[shape] if shape else Checkpoint(name or DEMO_MODEL).config
-        entries = fi_core.build(kernel_specs(config, limits, number_type, card), bundle)
-        click.echo(f"{len(entries)} kernels for {card} are in {bundle or 'the cache'}", err=True)
+        if config.block_size is None:
+            specs = kernel_specs(config, limits, number_type, card)
+        else:
+            specs = diffusion_kernel_specs(config, limits, rule, number_type, card)
+        click.echo(f"{len(fi_core.build(specs, bundle))} kernels for {card} are in {bundle or 'the cache'}", err=True)
         return
 
     texts: list[Callable[[int], str]]
-    if shape:
-        model = Llama(SHAPES[shape], number_type, device)
+    if checkpoint is None:
+        model = Llama(config, number_type, device)
         randomize_weights(model, seed)
-        (count, length), draw = random_prompts or (1, 32), random.Random(seed)
-        encoded = [draw.choices(range(model.config.vocab_size), k=length) for _ in range(count)]
+        encoded = draw_prompts(config, *(random_prompts or (1, 32)), seed=seed)
         stop_tokens, texts = frozenset[int](), [lambda token: f"{token} "]
     else:
-        checkpoint = Checkpoint(name or DEMO_MODEL)
+        checkpoint.config = config
         encoded = [checkpoint.encode(prompt) for prompt in prompts or [DEMO_PROMPT]]
         model = checkpoint.load(number_type, device)
         stop_tokens, texts = checkpoint.stop_tokens, [checkpoint.text_stream() for _ in encoded]
@@ -120,11 +149,21 @@ def main(
         for index, prompt in enumerate(encoded)
     ]
     with fi_core.record_specs() as specs:
-        _print_replies(Engine(model, limits), requests, texts)
+        if config.block_size is None:
+            _print_replies(Engine(model, limits), requests, texts)
+        else:
+            _print_replies(DiffusionEngine(model, limits, rule, round_steps or DEFAULT_STEPS), requests, texts)
     click.echo(f"Backend: {_backend(model, specs)}", err=True)
 
 
-def _print_replies(engine: Engine, requests: Sequence[Request], texts: Sequence[Callable[[int], str]]) -> None:
+def draw_prompts(config: ModelConfig, count: int, length: int, seed: int) -> list[list[int]]:
+    draw, tokens = random.Random(seed), [token for token in range(config.vocab_size) if token != config.mask_id]
+    return [draw.choices(tokens, k=length) for _ in range(count)]
+
+
+def _print_replies(
+    engine: Engine | DiffusionEngine, requests: Sequence[Request], texts: Sequence[Callable[[int], str]]
+) -> None:
     """Run all the requests, and print the replies of as many as there are `texts`."""
     for request in requests:
         engine.add(request)

@@ -1,7 +1,9 @@
 """The sizes and options of a Llama-family model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
+
+_SDAR_DEFAULTS = {"block_size": 4, "mask_token_id": 151669}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class ModelConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
+    qk_norm: bool = False
+    # A block-diffusion model has both of these, and a causal one neither.
+    block_size: int | None = None
+    mask_id: int | None = None
 
     @property
     def qkv_sizes(self) -> list[int]:
@@ -42,7 +48,10 @@ class ModelConfig:
         from transformers import AutoConfig  # seconds to import, and random weights do without it
 
         family = settings.get("model_type")
-        _require("model_type", family, "llama", "mistral", "qwen2")
+        _require("model_type", family, "llama", "mistral", "qwen2", "qwen3", "sdar")
+        is_sdar = family == "sdar"
+        if is_sdar:  # Qwen3's layers under another mask, so the code that comes with its checkpoints is not needed
+            family, settings = "qwen3", _SDAR_DEFAULTS | settings | {"model_type": "qwen3"}
         full = AutoConfig.for_model(**settings).to_dict()  # fills in the family's defaults and renames old keys
         rope = full["rope_parameters"]
         _require("hidden_act", full["hidden_act"], "silu")
@@ -50,13 +59,13 @@ class ModelConfig:
         _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), 1.0)
         _require("sliding_window", full.get("sliding_window"), None)
         _require("quantization_config", full.get("quantization_config"), None)
-        _require("is_causal", full.get("is_causal", True), True)
+        _require("is_causal", is_sdar or full.get("is_causal", True), True)
 
         scaling = None
         if rope["rope_type"] == "llama3":
             keys = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
             scaling = RopeScaling(*(rope[key] for key in keys))
-        attention_bias = family == "llama" and full["attention_bias"]
+        attention_bias = family in ("llama", "qwen3") and full["attention_bias"]
         return cls(
             vocab_size=full["vocab_size"],
             hidden_size=full["hidden_size"],
@@ -73,6 +82,9 @@ class ModelConfig:
             qkv_bias=attention_bias or family == "qwen2",
             output_bias=attention_bias,
             mlp_bias=family == "llama" and full["mlp_bias"],
+            qk_norm=family == "qwen3",
+            block_size=full["block_size"] if is_sdar else None,
+            mask_id=full["mask_token_id"] if is_sdar else None,
         )
 
 
@@ -81,6 +93,21 @@ def _require(name: str, value: object, *supported: object) -> None:
         raise ValueError(f"the model has {name}={value!r}, but this engine needs {' or '.join(map(repr, supported))}")
 
 
+_SDAR_8B = ModelConfig(
+    vocab_size=151936,
+    hidden_size=4096,
+    mlp_size=12288,
+    layers=36,
+    q_heads=32,
+    kv_heads=8,
+    head_size=128,
+    max_positions=32768,
+    rope_theta=1_000_000,
+    norm_eps=1e-6,
+    qk_norm=True,
+    block_size=4,
+    mask_id=151669,
+)
 SHAPES = {
     "smollm2-135m": ModelConfig(
         vocab_size=49152,
@@ -105,5 +132,10 @@ SHAPES = {
         max_positions=131072,
         rope_theta=500_000,
         rope_scaling=RopeScaling(factor=8, low_freq_factor=1, high_freq_factor=4, original_positions=8192),
+    ),
+    "sdar-8b": _SDAR_8B,
+    # The same head size and group, and so the same attention kernels.
+    "sdar-tiny": replace(
+        _SDAR_8B, vocab_size=512, hidden_size=128, mlp_size=256, layers=2, q_heads=8, kv_heads=2, mask_id=500
     ),
 }

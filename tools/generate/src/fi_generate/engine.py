@@ -1,40 +1,35 @@
 """Joins the scheduler to the runner."""
 
-import contextlib
 from collections.abc import Iterator
 
 import torch
 
 import fi_core
 
+from .config import ModelConfig
+from .graphs import build_kernels
 from .model import Llama
 from .runner import Runner, kernel_specs
 from .scheduler import Limits, Request, Scheduler
 
 
 class Engine:
-    """Serves requests from one model. On a GPU, making it builds every kernel and graph that it will need."""
+    """Serves requests from a causal model. On a GPU, making it builds every kernel and graph that it will need."""
 
     def __init__(self, model: Llama, limits: Limits) -> None:
+        if model.config.block_size is not None:
+            raise ValueError(f"the model has block_size={model.config.block_size}, so it needs a DiffusionEngine")
         self.config = model.config
         self.scheduler = Scheduler(limits)
         self.runner = Runner(model, limits)
         if model.device.type == "cuda":
-            # The call that needs a missing kernel falls back to a general one, or raises this again.
-            with contextlib.suppress(fi_core.KernelUnavailableError):
-                fi_core.build(kernel_specs(model.config, limits, model.dtype, fi_core.card_of(model.device)))
+            build_kernels(kernel_specs(model.config, limits, model.dtype, fi_core.card_of(model.device)))
             with torch.cuda.device(model.device):
                 self.runner.capture_graphs()
 
     def add(self, request: Request) -> None:
         """Queue a request. It joins the running ones, even in the middle of `generate`."""
-        vocab_size, max_positions = self.config.vocab_size, self.config.max_positions
-        if unknown := [token for token in request.tokens if not 0 <= token < vocab_size]:
-            raise ValueError(f"prompt needs token ids from 0 to {vocab_size - 1}, got {unknown[0]}")
-        if request.max_length > max_positions:
-            raise ValueError(
-                f"prompt and max_new_tokens come to {request.max_length} tokens, but the model takes {max_positions}"
-            )
+        check_request(request, self.config)
         self.scheduler.add(request)
 
     def generate(self) -> Iterator[tuple[Request, int]]:
@@ -43,3 +38,13 @@ class Engine:
             sampled = self.runner.run(chunks).tokens.tolist()  # the step's only wait for the device
             fi_core.check_errors()
             yield from self.scheduler.advance(chunks, sampled)
+
+
+def check_request(request: Request, config: ModelConfig) -> None:
+    if unknown := [token for token in request.tokens if not 0 <= token < config.vocab_size]:
+        raise ValueError(f"prompt needs token ids from 0 to {config.vocab_size - 1}, got {unknown[0]}")
+    max_positions = config.max_positions - config.max_positions % (config.block_size or 1)
+    if request.max_length > max_positions:
+        raise ValueError(
+            f"prompt and max_new_tokens come to {request.max_length} tokens, but the model takes {max_positions}"
+        )

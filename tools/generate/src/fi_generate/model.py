@@ -30,6 +30,7 @@ class Layer:
     def __init__(self, config: ModelConfig, empty: Callable[..., Tensor]) -> None:
         self.attention_norm = empty(config.hidden_size)
         self.qkv = Linear(config.hidden_size, sum(config.qkv_sizes), config.qkv_bias, empty)
+        self.qk_norms = (empty(config.head_size), empty(config.head_size)) if config.qk_norm else None
         self.output = Linear(config.q_heads * config.head_size, config.hidden_size, config.output_bias, empty)
         self.mlp_norm = empty(config.hidden_size)
         self.gate_up = Linear(config.hidden_size, 2 * config.mlp_size, config.mlp_bias, empty)
@@ -57,6 +58,10 @@ class Llama:
             if index > 0:
                 fused_add_rmsnorm(x, residual, layer.attention_norm, eps)
             q, k, v = layer.qkv(x).split_with_sizes(self.config.qkv_sizes, dim=1)
+            if layer.qk_norms:
+                for part, weight in zip((q, k), layer.qk_norms, strict=True):
+                    heads = part.view(len(tokens), -1, head_size)
+                    rmsnorm(heads, weight, eps, out=heads)
             apply_rope_with_cos_sin_cache_inplace(positions, q, k, head_size, self.cos_sin)
             q, k, v = (part.view(len(tokens), -1, head_size) for part in (q, k, v))
             x = layer.output(attend(index, q, k, v).flatten(1))

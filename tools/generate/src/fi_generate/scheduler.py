@@ -1,6 +1,7 @@
 """Decides which tokens each step computes and which pages hold them. It touches no tensor."""
 
 import math
+from abc import ABC, abstractmethod
 from array import array
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -66,6 +67,7 @@ class Request:
         self.stop_tokens = stop_tokens
         self.cached = 0  # how many of `tokens` have their keys and values in `pages`
         self.pages = array("i")  # joining arrays for a step is a memcpy; lists convert item by item
+        self.draft: list[int] = []  # in block diffusion, what follows `tokens` in a block that still has masks
 
     @property
     def output(self) -> list[int]:
@@ -80,7 +82,7 @@ class Chunk(NamedTuple):
     stop: int
 
 
-class Scheduler:
+class Admission(ABC):
     """First come, first served. A request gets all its pages on admission, so a running one is never evicted."""
 
     def __init__(self, limits: Limits) -> None:
@@ -90,7 +92,7 @@ class Scheduler:
         self.running: list[Request] = []
 
     def add(self, request: Request) -> None:
-        if request.cached or request in self.waiting or request in self.running:
+        if request.output or request.pages or request in self.waiting:
             raise ValueError("request was added before; each run needs a new Request")
         if (needed := self._pages_needed(request)) > self.limits.pages:
             raise ValueError(
@@ -99,30 +101,15 @@ class Scheduler:
         self.waiting.append(request)
 
     def schedule(self) -> list[Chunk]:
-        """Return the next step's work, which is empty only when every request has finished."""
+        """Admit the requests that fit, and return the next step's chunks."""
         self._admit()
         chunks, budget = [], self.limits.chunk
         # Prompts finish in order of arrival, so this order serves every decoding request before any prefill.
         for request in self.running:
-            if count := min(len(request.tokens) - request.cached, budget):
+            if (count := min(self._ready_tokens(request) - request.cached, budget)) > 0:
                 chunks.append(Chunk(request, request.cached, request.cached + count))
                 budget -= count
         return chunks
-
-    def advance(self, chunks: Sequence[Chunk], sampled: Sequence[int]) -> list[tuple[Request, int]]:
-        """Record a finished step, given the token sampled after each chunk. Return the tokens that count."""
-        new_tokens = []
-        for (request, _, stop), token in zip(chunks, sampled, strict=True):
-            request.cached = stop
-            if stop < len(request.tokens):
-                continue  # the prompt goes on
-            request.tokens.append(token)
-            new_tokens.append((request, token))
-            if token in request.stop_tokens or len(request.tokens) == request.max_length:
-                self.running.remove(request)
-                self.free_pages += request.pages
-                del request.pages[:]
-        return new_tokens
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.limits.max_batch:
@@ -133,6 +120,42 @@ class Scheduler:
             request.pages = self.free_pages[-needed:]
             del self.free_pages[-needed:]
             self.running.append(request)
+
+    def _extend(self, request: Request, tokens: Sequence[int]) -> list[tuple[Request, int]]:
+        """Add tokens to a reply until it ends, which frees its pages. Return those that it took."""
+        taken = []
+        for token in tokens:
+            request.tokens.append(token)
+            taken.append((request, token))
+            if token in request.stop_tokens or len(request.tokens) == request.max_length:
+                self.running.remove(request)
+                self.free_pages += request.pages
+                del request.pages[:]
+                break
+        return taken
+
+    @abstractmethod
+    def _ready_tokens(self, request: Request) -> int:
+        """How far the request's chunks may go."""
+
+    @abstractmethod
+    def _pages_needed(self, request: Request) -> int: ...
+
+
+class Scheduler(Admission):
+    """For causal models, whose prompts and replies both run as chunks: with no chunk left, all have finished."""
+
+    def advance(self, chunks: Sequence[Chunk], sampled: Sequence[int]) -> list[tuple[Request, int]]:
+        """Record a finished step, given the token sampled after each chunk. Return the tokens that count."""
+        new_tokens = []
+        for (request, _, stop), token in zip(chunks, sampled, strict=True):
+            request.cached = stop
+            if stop == len(request.tokens):  # or else the prompt goes on
+                new_tokens += self._extend(request, [token])
+        return new_tokens
+
+    def _ready_tokens(self, request: Request) -> int:
+        return len(request.tokens)
 
     def _pages_needed(self, request: Request) -> int:
         return self.limits.pages_for(request.max_length - 1)  # the last token is never fed back

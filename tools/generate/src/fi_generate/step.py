@@ -1,7 +1,8 @@
 """Turns a step's chunks into device tensors, with one copy from the host."""
 
+import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,6 +10,17 @@ import torch
 from torch import Tensor
 
 from .scheduler import GREEDY, Chunk, Limits
+
+
+class Rows(NamedTuple):
+    """The tokens of one pass through the model, and where in the cache their keys and values go."""
+
+    tokens: Tensor
+    positions: Tensor
+    batch_indices: Tensor
+    page_ids: Tensor
+    kv_indptr: Tensor
+    last_page_len: Tensor
 
 
 class Step(NamedTuple):
@@ -32,30 +44,52 @@ class Step(NamedTuple):
     def is_decode(self) -> bool:
         return len(self.tokens) == len(self.last_page_len)
 
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.tokens, self.positions, self.batch_indices, self.page_ids, self.kv_indptr, self.last_page_len)
+
 
 _DTYPES = dict.fromkeys(Step._fields, torch.int32)
 _DTYPES.update(temperature=torch.float32, top_p=torch.float32, seed=torch.int64, offset=torch.int64)
 
 
+class Staging:
+    """Named tensors at fixed addresses, as CUDA graphs need, in one block of memory with a twin on the host."""
+
+    def __init__(self, layout: dict[str, tuple[torch.dtype, tuple[int, ...]]], device: torch.device) -> None:
+        sizes = [math.prod(shape) * dtype.itemsize for dtype, shape in layout.values()]
+        *starts, total = accumulate((-(-size // 16) * 16 for size in sizes), initial=0)  # 16-byte aligned
+
+        def fields(block: Tensor) -> dict[str, Tensor]:
+            parts = zip(layout.items(), starts, sizes, strict=True)
+            return {name: block[at : at + size].view(dtype).view(shape) for (name, (dtype, shape)), at, size in parts}
+
+        self._host_block = torch.zeros(total, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self._device_block = torch.zeros(total, dtype=torch.uint8, device=device)
+        self.host = {name: field.numpy() for name, field in fields(self._host_block).items()}
+        self.device = fields(self._device_block)
+
+    def upload(self, values: Mapping[str, Sequence[float]]) -> None:
+        """Put `values` at the start of their fields, and copy the whole block.
+
+        The copy does not block: wait for the device before the next change to `host`.
+        """
+        for name, value in values.items():
+            self.host[name][: len(value)] = value
+        self._device_block.copy_(self._host_block, non_blocking=True)
+
+
 class StepBuffer:
-    """Holds every field of a `Step` at a fixed address, as CUDA graphs need, in one block with a twin on the host."""
+    """Holds every field of a `Step`."""
 
     def __init__(self, limits: Limits, vocab_size: int, device: torch.device) -> None:
         self._limits, self._vocab_size = limits, vocab_size
         capacity = self._lengths(limits.chunk, limits.max_batch)
-        sizes = [-(-capacity[name] * dtype.itemsize // 16) * 16 for name, dtype in _DTYPES.items()]  # 16-byte aligned
-
-        def fields(block: Tensor) -> dict[str, Tensor]:
-            parts = block.split_with_sizes(sizes)
-            return {name: part.view(dtype) for (name, dtype), part in zip(_DTYPES.items(), parts, strict=True)}
-
-        self._host_block = torch.zeros(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
-        self._device_block = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
-        self._host = {name: field.numpy() for name, field in fields(self._host_block).items()}
-        self._device = fields(self._device_block)
+        self._staging = Staging({name: (dtype, (capacity[name],)) for name, dtype in _DTYPES.items()}, device)
 
     def view(self, tokens: int, requests: int) -> Step:
-        return Step(**{name: self._device[name][:length] for name, length in self._lengths(tokens, requests).items()})
+        fields = self._staging.device
+        return Step(**{name: fields[name][:length] for name, length in self._lengths(tokens, requests).items()})
 
     def upload(self, chunks: Sequence[Chunk], padding: int = 0) -> None:
         """Describe `chunks`, then `padding` one-token requests that own no page and so leave the cache alone.
@@ -87,9 +121,7 @@ class StepBuffer:
             "seed": [row.seed for row in sampling],
             "offset": [chunk.stop for chunk in chunks] + zeros,
         }
-        for name, value in values.items():
-            self._host[name][: len(value)] = value
-        self._device_block.copy_(self._host_block, non_blocking=True)
+        self._staging.upload(values)
 
     def _lengths(self, tokens: int, requests: int) -> dict[str, int]:
         return {

@@ -50,6 +50,8 @@ def _places(model: Llama) -> dict[str, Tensor]:
         prefix = f"model.layers.{index}"
         places[f"{prefix}.input_layernorm.weight"] = layer.attention_norm
         places[f"{prefix}.post_attention_layernorm.weight"] = layer.mlp_norm
+        if layer.qk_norms:
+            places[f"{prefix}.self_attn.q_norm.weight"], places[f"{prefix}.self_attn.k_norm.weight"] = layer.qk_norms
         add(f"{prefix}.self_attn", layer.qkv, q_proj=q_rows, k_proj=k_rows, v_proj=v_rows)
         add(f"{prefix}.self_attn", layer.output, o_proj=config.hidden_size)
         add(f"{prefix}.mlp", layer.gate_up, gate_proj=config.mlp_size, up_proj=config.mlp_size)
