@@ -13,29 +13,47 @@ _KERNELS = "fi_dllm.denoise.kernels"
 _FIELDS = 4  # of a summary
 _MOST_POSITIONS = 64  # that a program ranks at once
 _MOST_SUMMARIES = 2048  # that a program merges
+_RULE: dict[str, Argument] = dict(at_least="int32", limit="float32", done=view(torch.bool, None, aligned=False))
+
+
+class _Call(NamedTuple):
+    """What decides the kernels. The number of requests does not, so a request's bits do not depend on its batch."""
+
+    arch: int
+    vocabulary: int
+    block: int | None  # known only if it is a power of 2 that one program can rank
+    positions: int  # the power of 2 that holds the block, unless both are too long for one program
+    is_sampled: bool
+    has_rule: bool
+    by_entropy: bool
+    logits: torch.dtype
+    tokens: torch.dtype | None
+    candidates: torch.dtype | None
+    temperatures: torch.dtype | None
+    seeds: torch.dtype | None
+    offsets: torch.dtype | None
 
 
 class _Tile(NamedTuple):
-    """How a program reads its piece of a row. It never depends on the batch, so neither do a request's bits."""
-
-    warps: int = 4
-    steps: int = 4
-    width: int = 16  # the logits that a thread takes in each step
-    merged: int = 4  # the summaries that a thread of the second kernel takes
-
-
-def _tile(dtype: torch.dtype, vocabulary: int) -> _Tile:
-    tile = _Tile(warps=2 * dtype.itemsize)
-    return tile._replace(steps=min(tile.steps, next_power_of_2(ceil_div(vocabulary, 32 * tile.warps * tile.width))))
+    warps: int  # that summarise a piece of a row
+    steps: int
+    width: int  # the logits that a thread takes in each step
+    merged: int  # the summaries that a thread of `finish` takes
 
 
 class _Kernels(NamedTuple):
     summarise: Spec
-    finish: Spec  # `draw` when sampling
+    finish: Spec  # `draw`, when sampling
     pieces: int  # of a row
     scratch: int  # the floats for a row
     positions: int  # that one program finishes
     accepts: bool  # whether `finish` applies the rule too
+
+
+def _tile(dtype: torch.dtype, vocabulary: int) -> _Tile:
+    """Pieces of 8192 tokens, 128 bytes for each thread: one block of 32 positions then fills an H100 in one wave."""
+    warps, width = 2 * dtype.itemsize, 32 // dtype.itemsize
+    return _Tile(warps, min(4, ceil_div(next_power_of_2(vocabulary), 32 * warps * width)), width, merged=4)
 
 
 def _optional(dtype: torch.dtype | None, rank: int) -> View | None:
@@ -47,59 +65,52 @@ def _proposal(dtype: torch.dtype | None) -> dict[str, Argument]:
     return dict(candidates=_optional(dtype, 2), confidence=floats, entropy=floats)
 
 
-_RULE: dict[str, Argument] = dict(at_least="int32", limit="float32", done=_optional(torch.bool, 1))
-
-
 @functools.cache
-def _choose(
-    arch: int,
-    dtype: torch.dtype,
-    vocabulary: int,
-    positions: int,
-    by_entropy: bool | None,
-    is_sampled: bool,
-    *dtypes: torch.dtype | None,
-) -> _Kernels:
-    """`by_entropy` is None without a rule. `dtypes` are those of tokens, candidates, temperatures, seeds, offsets."""
-    tokens, candidates = dtypes[:2]
-    temperatures, seeds, offsets = (_optional(x, 1) for x in dtypes[2:])
-    tile = _tile(dtype, vocabulary)
-    threads = 32 * tile.warps
-    piece = threads * tile.width * tile.steps
-    pieces = ceil_div(vocabulary, piece)
+def _choose(call: _Call) -> _Kernels:
+    tile, itemsize = _tile(call.logits, call.vocabulary), call.logits.itemsize
+    piece = 32 * tile.warps * tile.steps * tile.width
+    pieces = ceil_div(call.vocabulary, piece)
     slots = next_power_of_2(pieces)
-    is_aligned = vocabulary * dtype.itemsize % 16 == 0
-    shared: dict[str, Argument] = dict(
-        logits=view(dtype, None, None, vocabulary, aligned=is_aligned),
-        tokens=_optional(tokens, 2),
-        mask_id="int32",
-        summaries=view(torch.float32, None),
-    )
-    heat: dict[str, Argument] = dict(temperature="float32", temperatures=temperatures)
-    sizes = dict(PIECES=pieces, SLOTS=slots)
-    shape = dict(THREADS=threads, STEPS=tile.steps, WIDTH=tile.width, VECTOR=16 // dtype.itemsize if is_aligned else 1)
-    summarise = Spec(f"{_KERNELS}.summary:summarise", arch, shared | heat, sizes | shape, dict(num_warps=tile.warps))
+    positions = 1 if call.is_sampled else max(1, min(call.positions, _MOST_POSITIONS, _MOST_SUMMARIES // slots))
+    accepts = call.has_rule and not call.is_sampled and positions == call.positions
 
-    fitting = max(1, min(positions, _MOST_POSITIONS, _MOST_SUMMARIES // slots))
-    accepts = by_entropy is not None and not is_sampled and fitting == positions
-    proposal = _proposal(candidates if accepts else candidates or tokens)
-    if is_sampled:
-        random: dict[str, Argument] = dict(seed="int64", seeds=seeds, offset="int64", offsets=offsets)
-        arguments, constants = shared | heat | random | proposal, sizes | dict(PIECE=piece)
-        finish = Spec(f"{_KERNELS}.propose:draw", arch, arguments, constants, dict(num_warps=8))
-        return _Kernels(summarise, finish, pieces, _FIELDS * slots, 1, accepts)
-    arguments = shared | proposal | (_RULE if accepts else dict.fromkeys(_RULE))
-    constants = sizes | dict(POSITIONS=fitting, BY_ENTROPY=bool(accepts and by_entropy))
-    warps = min(ceil_div(fitting * max(slots, fitting), 32 * tile.merged), 16)
-    finish = Spec(f"{_KERNELS}.propose:finish", arch, arguments, constants, dict(num_warps=warps))
-    return _Kernels(summarise, finish, pieces, _FIELDS * slots, fitting, accepts)
+    logits = view(call.logits, None, call.block, call.vocabulary, aligned=call.vocabulary * itemsize % 16 == 0)
+    heat: dict[str, Argument] = dict(temperature="float32", temperatures=_optional(call.temperatures, 1))
+    proposal = _proposal(call.candidates if accepts else call.candidates or call.tokens)
+
+    def spec(kernel: str, warps: int, arguments: dict[str, Argument], **constants: int) -> Spec:
+        first: dict[str, Argument] = dict(
+            logits=logits, tokens=_optional(call.tokens, 2), mask_id="int32", summaries=view(torch.float32, None)
+        )
+        constants |= dict(PIECES=pieces, SLOTS=slots)
+        return Spec(f"{_KERNELS}.{kernel}", call.arch, first | arguments, constants, dict(num_warps=warps))
+
+    summarise = spec(
+        "summary:summarise",
+        tile.warps,
+        heat,
+        THREADS=32 * tile.warps,
+        STEPS=tile.steps,
+        WIDTH=tile.width,
+        VECTOR=16 // itemsize if logits.aligned else 1,
+        WITH_ENTROPY=call.by_entropy or call.candidates is not None,
+    )
+    if call.is_sampled:
+        seeds, offsets = _optional(call.seeds, 1), _optional(call.offsets, 1)
+        arguments = dict(heat, seed="int64", seeds=seeds, offset="int64", offsets=offsets)
+        finish = spec("propose:draw", 8, arguments | proposal, PIECE=piece)
+    else:
+        warps = min(ceil_div(positions * max(slots, positions), 32 * tile.merged), 16)
+        arguments = proposal | (_RULE if accepts else dict.fromkeys(_RULE))
+        finish = spec("propose:finish", warps, arguments, POSITIONS=positions, BY_ENTROPY=accepts and call.by_entropy)
+    return _Kernels(summarise, finish, pieces, _FIELDS * slots, positions, accepts)
 
 
 @functools.cache
 def _choose_accept(arch: int, positions: int, by_entropy: bool, tokens: torch.dtype, candidates: torch.dtype) -> Spec:
-    arguments = {"tokens": _optional(tokens, 2), **_proposal(candidates), "mask_id": "int32", **_RULE}
-    constants = dict(POSITIONS=positions, BY_ENTROPY=by_entropy)
-    return Spec(f"{_KERNELS}.accept:accept", arch, arguments, constants, dict(num_warps=max(1, positions // 8)))  # type: ignore[arg-type]
+    arguments = dict(tokens=_optional(tokens, 2), **_proposal(candidates), mask_id="int32", **_RULE)
+    constants, warps = dict(POSITIONS=positions, BY_ENTROPY=by_entropy), 1 if positions <= 32 else 8
+    return Spec(f"{_KERNELS}.accept:accept", arch, arguments, constants, dict(num_warps=warps))
 
 
 def _limit(threshold: float | None, budget: float | None) -> float:
@@ -140,14 +151,15 @@ def propose(
     confidence: Tensor,
     entropy: Tensor,
 ) -> None:
+    """A step with no rule and no `done`."""
     sampling = temperature, temperatures, seed, seeds, offset, offsets
-    denoise_step(gpu, logits, tokens, mask_id, *sampling, 0, None, None, None, candidates, confidence, entropy)  # type: ignore[arg-type]
+    denoise_step(gpu, logits, tokens, mask_id, *sampling, 0, None, None, None, candidates, confidence, entropy)
 
 
 def denoise_step(
     gpu: Gpu,
     logits: Tensor,
-    tokens: Tensor,
+    tokens: Tensor | None,
     mask_id: int,
     temperature: float,
     temperatures: Tensor | None,
@@ -158,16 +170,18 @@ def denoise_step(
     at_least: int,
     threshold: float | None,
     budget: float | None,
-    done: Tensor,
+    done: Tensor | None,
     candidates: Tensor | None,
     confidence: Tensor | None,
     entropy: Tensor | None,
 ) -> None:
     requests, block, vocabulary = logits.shape
-    is_sampled, by_entropy = temperature > 0 or temperatures is not None, None if done is None else budget is not None
+    is_sampled = temperature > 0 or temperatures is not None
     dtypes = [None if x is None else x.dtype for x in (tokens, candidates, temperatures, seeds, offsets)]
     positions = min(next_power_of_2(block), 2 * _MOST_POSITIONS)
-    kernels = _choose(gpu.card.arch, logits.dtype, vocabulary, positions, by_entropy, is_sampled, *dtypes)
+    sizes = vocabulary, block if block == positions <= _MOST_POSITIONS else None, positions
+    modes = is_sampled, done is not None, budget is not None
+    kernels = _choose(_Call(gpu.card.arch, *sizes, *modes, logits.dtype, *dtypes))
     shared = logits, tokens, mask_id, gpu.scratch(logits, requests * block * kernels.scratch)
     gpu.launch(kernels.summarise, (requests * block * kernels.pieces, 1, 1), *shared, temperature, temperatures)
     if kernels.accepts:
@@ -175,12 +189,12 @@ def denoise_step(
         return gpu.launch(kernels.finish, (requests, 1, 1), *shared, candidates, confidence, entropy, *rule)
 
     if candidates is None or confidence is None or entropy is None:
-        candidates = torch.empty_like(tokens)
-        confidence, entropy = (torch.empty_like(tokens, dtype=torch.float32) for _ in range(2))
+        candidates = logits.new_empty(requests, block, dtype=dtypes[0])
+        confidence, entropy = logits.new_empty(2, requests, block, dtype=torch.float32)
     proposal, grid = (candidates, confidence, entropy), (requests * ceil_div(block, kernels.positions), 1, 1)
     if is_sampled:
         gpu.launch(kernels.finish, grid, *shared, temperature, temperatures, seed, seeds, offset, offsets, *proposal)
     else:
         gpu.launch(kernels.finish, grid, *shared, *proposal, None, None, None)
-    if done is not None:
+    if tokens is not None and done is not None:
         accept(gpu, tokens, *proposal, mask_id, at_least, threshold, budget, done)
