@@ -46,5 +46,16 @@ def finish(engine, requests):
     return [request.output for request in requests]
 
 
+def order_of_tokens(engine, early, late):
+    """Whose each token is, when `late` is added after the first."""
+    engine.add(early)
+    order = []
+    for request, _ in engine.generate():
+        order.append(request)
+        if len(order) == 1:
+            engine.add(late)
+    return order
+
+
 def command(*arguments, program=main):
     return CliRunner().invoke(program, list(map(str, arguments)), catch_exceptions=False)

@@ -26,7 +26,7 @@ from fi_generate import (
 from fi_generate.cli import DEMO_MODEL
 from fi_generate.runner import Runner
 from fi_generate.scheduler import Scheduler
-from generate_cases import TINY, command, finish, random_requests, seeded_oracle
+from generate_cases import TINY, command, finish, order_of_tokens, random_requests, seeded_oracle
 
 LLAMA3_ROPE = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 SMOLLM2_LAYERS = TINY | dict(
@@ -301,13 +301,7 @@ def test_every_request_finishes_and_decoding_never_pauses(seed):
 def test_a_request_joins_in_the_middle_of_generation(tiny_model):
     engine = Engine(tiny_model, Limits(max_batch=2, pages=4))
     early, late = random_requests([5, 9], [4, 2])
-    engine.add(early)
-    order = []
-    for request, _ in engine.generate():
-        order.append(request)
-        if len(order) == 1:
-            engine.add(late)
-    assert order == [early, early, late, early, late, early]
+    assert order_of_tokens(engine, early, late) == [early, early, late, early, late, early]
 
 
 def test_each_request_samples_by_its_own_settings(tiny_model):

@@ -26,7 +26,7 @@ from fi_generate import (
     randomize_weights,
 )
 from fi_generate.diffusion.runner import BlockRunner
-from generate_cases import TINY, command, finish, random_requests, seeded_oracle
+from generate_cases import TINY, command, finish, order_of_tokens, random_requests, seeded_oracle
 
 MASK = 200  # beyond the tokens of `random_requests`
 QWEN3 = TINY | dict(model_type="qwen3", vocab_size=208, head_dim=16, rope_theta=1e6)
@@ -204,12 +204,7 @@ def test_a_stop_token_ends_a_reply_inside_a_block_but_not_a_prompt():
 def test_a_request_joins_in_the_middle_of_generation(model):
     engine = DiffusionEngine(model, Limits(pages=4), steps=2)
     early, late = random_requests([5, 9], [16, 3])
-    engine.add(early)
-    order = []
-    for request, _ in engine.generate():
-        order.append(request)
-        if len(order) == 1:
-            engine.add(late)
+    order = order_of_tokens(engine, early, late)
     assert order[0] is order[-1] is early
     assert [early.output, late.output] == finish(engine, random_requests([5, 9], [16, 3]))
 
@@ -343,6 +338,13 @@ def test_bad_options_get_a_message(arguments, message):
     result = command("--random-weights", *arguments)
     assert result.exit_code != 0
     assert message in result.stderr
+
+
+def test_building_for_a_card_lists_the_diffusion_engines_kernels(monkeypatch):
+    built = []
+    monkeypatch.setattr(fi_core, "build", lambda specs, bundle: built.extend(specs) or specs)
+    command("--random-weights", "sdar-8b", "--build-for", "a100", "--entropy-budget", 1)
+    assert built == diffusion_kernel_specs(SHAPES["sdar-8b"], Limits(), Rule.entropy_budget(1), torch.bfloat16, "a100")
 
 
 def test_the_first_token_measurement_prints_a_row_for_each_length():
