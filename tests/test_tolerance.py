@@ -1,8 +1,13 @@
 """The tolerance rule passes honest rounding and catches real faults."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from fi_attention import attention
+from fi_core import Operator
+from fi_core.examples import compare
 from fi_core.testing import assert_matches, error_ratio
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -62,3 +67,16 @@ def test_integers_and_shapes_must_be_equal():
     assert error_ratio(tokens + (tokens == 100_002), tokens) == torch.inf
     with pytest.raises(AssertionError, match="shape"):
         assert_matches(tokens[None], tokens)
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1.002, True), (1.02, False)])
+def test_an_example_with_its_own_out_dtype_is_allowed_the_error_of_bf16(factor, passes, monkeypatch):
+    def example(make):
+        return partial(attention, *make.normal(3, 40, 2, 64), out_dtype=torch.float16)
+
+    def run_inexactly(operator, arguments):
+        run_reference(operator, arguments | {"out_scale": factor})
+
+    run_reference = Operator._run_reference
+    monkeypatch.setattr(Operator, "_run_reference", run_inexactly)
+    assert (compare(example, "cpu").error_ratio <= 1) == passes

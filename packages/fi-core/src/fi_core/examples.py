@@ -73,6 +73,17 @@ def specs_of(example: Example, card: str | Card) -> list[Spec]:
     return specs
 
 
+def rounding_baseline(exact: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor | None:
+    """A call that names a 16-bit dtype for its output gets a reference result that is already rounded.
+
+    The error of rounding cannot be measured then, so assume the typical one: a quarter step of the coarsest such dtype.
+    """
+    if exact.dtype not in (torch.bfloat16, torch.float16):
+        return None
+    has_bf16 = any(isinstance(x, torch.Tensor) and x.dtype is torch.bfloat16 for x in arguments.values())
+    return exact.float() * (1 + torch.finfo(torch.bfloat16 if has_bf16 else exact.dtype).eps / 4)
+
+
 def compare(example: Example, device: torch.device | str) -> Comparison:
     """Run an example, and hold each operator's outputs against its reference in fp32 on the CPU."""
     operators: list[str] = []
@@ -83,7 +94,8 @@ def compare(example: Example, device: torch.device | str) -> Comparison:
         expected = OPERATORS[call.operator.name].expected(widened)
         proceed()
         operators.append(call.operator.name)
-        ratios.extend(error_ratio(call.arguments[name].cpu(), exact) for name, exact in expected.items())
+        for name, exact in expected.items():
+            ratios.append(error_ratio(call.arguments[name].cpu(), exact, rounding_baseline(exact, call.arguments)))
 
     call = example(Inputs(device))
     with record_specs() as specs, observe(compare_call):

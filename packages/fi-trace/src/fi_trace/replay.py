@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import fi_core
+from fi_core.examples import rounding_baseline
 from fi_core.testing import error_ratio, widened_copy
 from fi_trace import timing
 from fi_trace.binding import bind
@@ -63,7 +64,7 @@ def _evaluate(dataset: Dataset, workload: Workload, device: torch.device) -> Jso
 
     if wrong := [key for key, actual in call.outputs.items() if actual.shape != exact[key].shape]:
         return {"status": "INCORRECT_SHAPE", "log": f"the reference gives {wrong[0]} {tuple(exact[wrong[0]].shape)}"}
-    errors = [_errors(actual, exact[key], _baseline(exact[key], inputs)) for key, actual in call.outputs.items()]
+    errors = [_errors(x, exact[key], rounding_baseline(exact[key], inputs)) for key, x in call.outputs.items()]
     ratio, absolute, relative = map(max, zip(*errors, strict=True))
     correctness = {"max_absolute_error": absolute, "max_relative_error": relative, "extra": {"error_ratio": ratio}}
     if not ratio <= 1:
@@ -75,17 +76,6 @@ def _evaluate(dataset: Dataset, workload: Workload, device: torch.device) -> Jso
     ours, theirs = timing.kernel_ms(call.run, device), timing.wall_ms(lambda: run(*inputs.values()), device)
     performance = {"latency_ms": ours, "reference_latency_ms": theirs, "speedup_factor": theirs / ours}
     return {"status": "PASSED", "correctness": correctness, "performance": performance}
-
-
-def _baseline(exact: torch.Tensor, inputs: dict[str, Any]) -> torch.Tensor | None:
-    """A call that names a 16-bit dtype for its output gets a reference result that is already rounded.
-
-    The error of rounding cannot be measured then, so assume the typical one: a quarter step of the coarsest such dtype.
-    """
-    if exact.dtype not in (torch.bfloat16, torch.float16):
-        return None
-    has_bf16 = any(isinstance(x, torch.Tensor) and x.dtype is torch.bfloat16 for x in inputs.values())
-    return exact.float() * (1 + torch.finfo(torch.bfloat16 if has_bf16 else exact.dtype).eps / 4)
 
 
 def _errors(actual: torch.Tensor, exact: torch.Tensor, baseline: torch.Tensor | None) -> tuple[float, float, float]:
