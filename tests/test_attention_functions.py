@@ -419,6 +419,32 @@ def test_cudnn_prefill_sums_ragged_lengths_and_pads_a_natural_lse(device):
     case.expected(True, SCALE).check(out, lse[is_query] / math.log(2))
 
 
+@pytest.mark.parametrize("name", ["cudnn decode", "cudnn paged"])
+@pytest.mark.parametrize("place", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_cudnn_takes_lengths_on_the_host(name, place):
+    entry = ENTRIES[name]
+    case = entry.case(CPU if place == "meta" else torch.device(place), *LENGTHS)
+    case.q, case.k, case.v, table = (x.to(place) for x in (case.q, case.k, case.v, case.batch.page_ids))
+    q_indptr = case.batch.q_indptr.cpu() if case.config.q_indptr else None
+    case.batch = fi_attention.Batch.from_table(table, case.batch.kv_lens.cpu(), q_indptr)
+    if place == "meta":
+        assert entry.run(case)[0].is_meta  # tensors on two devices would be refused
+    else:
+        entry.check(case)
+
+
+@pytest.mark.parametrize(
+    ("name", "hints"),
+    [
+        ("context", {"use_fp16_softmax": False}),
+        ("ragged deepseek", dict(q_seq_lens_cpu=NOTHING, kv_seq_lens_cpu=NOTHING)),
+    ],
+)
+def test_hints_change_nothing(name, hints):
+    entry = ENTRIES[name]
+    entry.check(entry.case(CPU, *LENGTHS), backend="cute-dsl", skip_softmax_threshold_scale_factor=0.0, **hints)
+
+
 def check_fmha_v2_deepseek(config, requests, length, device, spare_rows=0):
     case = Case(config, length, [length] * requests, device)
     q, k, v = (x.unflatten(0, (requests, length)) for x in (case.q, case.keys, case.values))

@@ -124,6 +124,13 @@ def test_scales(kind, sm_scale, device):
 
 
 @each_kind
+def test_scales_may_be_tensors(kind):
+    case = make_case(kind, CPU)
+    results = run(planned(kind, case), case, q_scale=3, k_scale=torch.tensor(0.25), v_scale=torch.tensor([0.5]))
+    case.expected(scale=128**-0.5 * 0.75, out_scale=0.5).check(*results)
+
+
+@each_kind
 def test_given_outputs_are_filled_and_returned(kind, device):
     case = make_case(kind, device)
     wrapper = planned(kind, case)
@@ -153,9 +160,14 @@ def test_hints_and_options_that_are_off_change_nothing(kind):
     hints = {"non_blocking": False, "seq_lens": torch.tensor(case.kv_lens)}
     if kind != "decode":
         hints |= {"use_fp16_qk_reduction": True, "max_sequence_kv": 300, "uniform_q_len": 0, "has_sinks": False}
+    late = {"window_left": -1, "skip_softmax_threshold_scale_factor": 0.0}
+    if kind == "paged":
+        late |= {"use_fp16_softmax": False, "uses_spcompress": False}
+    elif kind == "ragged":
+        hints, late = hints | {"qo_indptr_cpu": case.batch.q_indptr, "kv_indptr_cpu": case.batch.kv_indptr}, {}
     wrapper = make_wrapper(kind, CPU, backend="fa3")
     plan(wrapper, case, **off, **hints)
-    case.expected().check(*run(wrapper, case, enable_pdl=True, **({} if kind == "ragged" else {"window_left": -1})))
+    case.expected().check(*run(wrapper, case, enable_pdl=True, **late))
 
 
 TENSOR = torch.ones(8)
@@ -278,9 +290,9 @@ def test_run_refuses_tensors_that_differ_from_the_plan(kind, message, error, cha
         ("lse_layout", "NHD", ValueError),
         ("lse", torch.empty(8, 52), ValueError),
         ("out", torch.empty(52, 8, 128), ValueError),
-        ("q_scale", TENSOR, TypeError),
+        ("q_scale", TENSOR, ValueError),
         ("k_scale", "1", TypeError),
-        ("v_scale", TENSOR, TypeError),
+        ("v_scale", TENSOR[:1].half(), ValueError),
     ],
 )
 def test_run_refuses_bad_options(name, value, error):

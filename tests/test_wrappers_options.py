@@ -103,7 +103,7 @@ def test_dtypes_that_differ_from_the_plan_are_refused(kind):
         run(planned(kind, case, kv_data_type=None), case)
     with pytest.raises(ValueError, match="^out has dtype torch.float16"):
         run(planned(kind, case, o_data_type="bfloat16"), case, out=torch.empty_like(case.q))
-    with pytest.raises(ValueError, match="^o_data_type is None"):
+    with pytest.raises(ValueError, match="^q_data_type .* without an o_data_type"):
         planned(kind, case, q_data_type=E4M3)
 
 
@@ -219,13 +219,20 @@ def test_a_batch_invariant_request_keeps_its_bits_alone(device):
 
 @prefill_kinds
 @pytest.mark.parametrize(
-    ("q_lens", "padding", "is_equal"), [([2] * 4, 0, True), ([2] * 4, 4, False), ([2, 1, 3, 2], 0, False)]
+    ("q_lens", "padding", "is_equal"),
+    [([4] * 4, 0, True), ([5] * 4, 0, False), ([2] * 4, 4, False), ([2, 1, 3, 2], 0, False)],
 )
-def test_equal_requests_take_the_form_of_decoding(kind, q_lens, padding, is_equal):
+def test_short_equal_requests_take_the_form_of_decoding(kind, q_lens, padding, is_equal):
     case = make_case(kind, CPU, q_lens, padding=padding)
     wrapper = planned(kind, case, causal=True)
     assert (operator_arguments(lambda: run(wrapper, case))["q_indptr"] is None) == is_equal
     case.expected(causal=True).check(*run(wrapper, case))
+
+
+def test_one_long_prompt_keeps_its_canonical_name():
+    case = make_case("paged", CPU, [40], [70])
+    definition = fi_trace.fi_trace(planned("paged", case, causal=True).run, q=case.q, paged_kv_cache=(case.k, case.v))
+    assert definition["name"] == "gqa_paged_prefill_causal_h8_kv2_d128_ps16_fp16"
 
 
 @prefill_kinds
@@ -262,6 +269,15 @@ def test_tracing_forward_leaves_the_plan_in_force():
     case.expected(causal=True).check(*run(wrapper, case))
 
 
+@pytest.mark.parametrize("place", [CPU, META], ids=["run", "traced"])
+def test_a_refused_forward_leaves_the_plan_in_force(place):
+    case = make_case("paged", CPU, window=5)
+    wrapper = planned("paged", case, causal=True)
+    with pytest.raises(ValueError, match="^q has 2 rows"):
+        wrapper.forward(case.q[:2].to(place), (case.k, case.v), sm_scale=1.0)
+    case.expected(causal=True).check(*run(wrapper, case))
+
+
 def test_the_sink_wrapper_takes_sinks_and_a_scale_by_position():
     case = make_case("paged", CPU, changes={"sinks": True}, window=20)
     wrapper = fi_attention.BatchAttentionWithAttentionSinkWrapper(torch.empty(0), window_left=20)
@@ -272,6 +288,8 @@ def test_the_sink_wrapper_takes_sinks_and_a_scale_by_position():
     case.expected(True, 0.01).check(*run(wrapper, case))
     with pytest.raises(TypeError, match="only sinks and sm_scale"):
         run(wrapper, case, case.sinks)
+    with pytest.raises(ValueError, match="^window_left is -1, but the constructor was given 20"):
+        plan(wrapper, case, window_left=-1)
 
 
 def plan_fast(wrapper, case, tables, **options):
@@ -286,6 +304,22 @@ def test_fast_decode_plan_keeps_the_dtypes(device):
     hint = {"global_override_indptr_cpu": case.batch.kv_indptr.cpu()}
     plan_fast(wrapper, case, tables_of(case), window_left=30, logits_soft_cap=3.0, sm_scale=0.1, data_type=E4M3, **hint)
     case.expected(scale=0.1).check(*run(wrapper, case))
+
+
+@pytest.mark.parametrize(("option", "lasts"), [("batch_invariant", True), ("disable_split_kv", False)])
+def test_fast_decode_plan_keeps_the_invariance_that_it_cannot_be_given(option, lasts):
+    case = make_case("decode", CPU)
+    wrapper = planned("decode", case, **{option: True})
+    plan_fast(wrapper, case, tables_of(case))
+    assert operator_arguments(lambda: run(wrapper, case))["batch_invariant"] == lasts
+
+
+def test_fast_decode_plan_keeps_its_tables_by_reference(device):
+    case, later = roomy_case("decode", device, 1, [150] * 4), next(later_cases("decode", device))
+    wrapper = planned("decode", case)
+    plan_fast(wrapper, case, case.batch[2:5])
+    case.copy_tables_from(later)
+    later.expected().check(*run(wrapper, later))
 
 
 def test_fast_decode_plan_copies_nothing_in_graph_mode(device):

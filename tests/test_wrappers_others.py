@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fi_core
-from attention_cases import E4M3, PREFILL, SINGLE, Case, offsets
+from attention_cases import E4M3, PREFILL, RAGGED, SINGLE, Case, offsets
 from fi_attention import (
     BatchAttention,
     BatchPrefillCuteDSLWrapper,
@@ -132,9 +132,6 @@ def test_block_sparse_with_whole_rows_a_late_cap_and_other_dtypes():
     case = sparse_case(CPU, 5, soft_cap=True, dtype=torch.bfloat16, kv_dtype=E4M3, out_dtype=torch.float16)
     wrapper, inputs = plan_sparse(case, q_data_type="bfloat16", kv_data_type=E4M3)
     case.expected().check(*wrapper.forward_return_lse(*inputs, logits_soft_cap=3.0))
-    with fi_core.observers.list_calls() as calls:
-        wrapper.run(*inputs)
-    assert calls[0].arguments["q_indptr"] is None
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -255,6 +252,13 @@ def test_the_cute_dsl_wrapper_is_causal_and_owns_its_graph_buffers(device):
     assert len(set(tables)) == 1
     with pytest.raises(ValueError, match="^kv_indptr has 2 requests"):
         plan(wrapper, make_case("ragged", device, [1, 1], [1, 1]))
+
+
+def test_the_cute_dsl_wrapper_gives_fp16_for_fp8_queries():
+    case = Case(RAGGED._replace(dtype=E4M3, out_dtype=torch.float16), [9, 2], [20, 7], CPU)
+    wrapper = BatchPrefillCuteDSLWrapper(torch.empty(0))
+    wrapper.plan(*tables_of(case), 8, 2, 128, q_data_type="float8_e4m3fn")
+    case.expected(causal=True).check(*run(wrapper, case))
 
 
 @pytest.mark.gpu

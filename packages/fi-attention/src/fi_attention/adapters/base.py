@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fi_attention.adapters.masks import GivenMask, fill_mask_buffers, load_mask, mask_sizes
-from fi_attention.adapters.options import Operands, Scoring, as_float, as_int, check_choice
+from fi_attention.adapters.options import Operands, Scale, Scoring, check_choice, product, window_of
 from fi_attention.adapters.tables import (
     PAGE_IDS,
     Q_INDPTR,
@@ -25,6 +25,7 @@ from fi_attention.adapters.tables import (
 from fi_attention.gqa import attention
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
+from fi_attention.gqa.specs import FEW_ROWS
 from fi_core import check_errors, public
 from fi_core.checks import FLOATS, FP8S, INDICES, check_or_allocate, check_shape, check_tensor
 
@@ -122,7 +123,7 @@ class Wrapper:
             self._batch = self._unpadded_batch = batch
             self._mask, self._planned_rows = mask, 0 if q_indptr is None else int(q_indptr[-1])
             if q_indptr is not None and shares_equally(q_indptr):
-                self._unpadded_batch = Batch(batch.requests, None, *batch[2:])  # open to the one-launch kernel
+                self._unpadded_batch = Batch(batch.requests, None, *batch[2:])
             return
         fill_buffers(self._buffers, batch)
         if mask is not None and self._mask is not None:
@@ -134,15 +135,19 @@ class Wrapper:
     def _configure(self, operands: Operands, scoring: Scoring, batch_invariant: bool = False) -> None:
         self._operands, self._batch_invariant = operands, bool(batch_invariant) or self._always_invariant
         self._causal, self._window_left, self._logits_soft_cap, self._sm_scale = scoring
+        # Only the one-launch kernel gains from dropping q_indptr. Other calls keep it, and so their names in traces.
+        group = operands.q[0] // operands.k[-2]
+        if self._batch_invariant or self._planned_rows * group > FEW_ROWS * self._batch.requests:
+            self._unpadded_batch = self._batch
 
     def _attend(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        q_scale: float | None = None,
-        k_scale: float | None = None,
-        v_scale: float | None = None,
+        q_scale: Scale | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
         return_lse: bool = False,
@@ -182,15 +187,13 @@ class Wrapper:
             causal = self._causal and mask is None
             if rows < self._planned_rows:
                 raise ValueError(f"q has {rows} rows, but the planned qo_indptr needs {self._planned_rows}")
-            if rows == self._planned_rows and not self._batch_invariant:
+            if rows == self._planned_rows:
                 batch = self._unpadded_batch
 
-        window = self._window_left if window_left is None else as_int("window_left", window_left)
-        scale = self._sm_scale if sm_scale is None else sm_scale
+        window_left = self._window_left if window_left is None else window_left
+        scale: Scale | None = self._sm_scale if sm_scale is None else sm_scale
         if q_scale is not None or k_scale is not None:
-            scale = size**-0.5 if scale is None else scale
-            scale *= 1.0 if q_scale is None else as_float("q_scale", q_scale)
-            scale *= 1.0 if k_scale is None else as_float("k_scale", k_scale)
+            scale = product(sm_scale=size**-0.5 if scale is None else scale, q_scale=q_scale, k_scale=k_scale)
         if lse_base != "log2" or lse_layout != "NH":
             check_choice("lse_base", lse_base, ("log2", "ln"))
             check_choice("lse_layout", lse_layout, ("NH", "HN"))
@@ -203,12 +206,12 @@ class Wrapper:
             v,
             batch,
             causal=causal,
-            window=window if window >= 0 else None,
+            window=None if window_left == -1 else window_of(window_left),
             mask=mask,
             soft_cap=soft_cap or self._logits_soft_cap or None,
             sinks=sinks,
             scale=scale,
-            out_scale=1.0 if v_scale is None else as_float("v_scale", v_scale),
+            out_scale=1.0 if v_scale is None else product(v_scale=v_scale),
             batch_invariant=self._batch_invariant,
             out=out,
             out_dtype=out_dtype,
@@ -247,7 +250,11 @@ class WrapperWithForward(Wrapper):
     def _forward(self, scoring: Scoring, q: Tensor, *cache: Any, **options: Any) -> Result:
         planned = self._causal, self._window_left, self._logits_soft_cap, self._sm_scale
         self._causal, self._window_left, self._logits_soft_cap, self._sm_scale = scoring
-        result = self.run(q, *cache, **options)
-        if q.is_meta:  # how `fi_trace` runs a call, which must change nothing
-            self._causal, self._window_left, self._logits_soft_cap, self._sm_scale = planned
-        return result
+        lasts = False
+        try:
+            result = self.run(q, *cache, **options)
+            lasts = not q.is_meta  # how `fi_trace` runs a call. Like a refused one, it must change nothing
+            return result
+        finally:
+            if not lasts:
+                self._causal, self._window_left, self._logits_soft_cap, self._sm_scale = planned

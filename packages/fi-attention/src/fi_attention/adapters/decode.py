@@ -7,6 +7,7 @@ from torch import Tensor
 from fi_attention.adapters.base import Result, WrapperWithForward
 from fi_attention.adapters.options import (
     DType,
+    Scale,
     as_count,
     as_dtype,
     checked_scoring,
@@ -15,6 +16,7 @@ from fi_attention.adapters.options import (
     refuse_rope,
     refuse_unimplemented,
 )
+from fi_attention.adapters.tables import load_batch
 from fi_attention.kv_cache.layout import PagedCache, split_cache
 from fi_core import flashinfer_api, public
 
@@ -47,7 +49,7 @@ class BatchDecodeWithPagedKVCacheWrapper(WrapperWithForward):
         buffers = (None, paged_kv_indptr_buffer, paged_kv_indices_buffer, paged_kv_last_page_len_buffer)
         super().__init__(float_workspace_buffer, kv_layout, buffers if use_cuda_graph else None, batch_invariant)
         self.use_tensor_cores = use_tensor_cores
-        self._q_len_per_req = 1
+        self._q_len_per_req, self._planned_invariant = 1, False
 
     @flashinfer_api
     def plan(
@@ -90,7 +92,7 @@ class BatchDecodeWithPagedKVCacheWrapper(WrapperWithForward):
         scoring = checked_scoring(q_len_per_req > 1, window_left, logits_soft_cap, sm_scale)
         invariant = fixes_splits(fixed_split_size, disable_split_kv) or batch_invariant
         self._plan((None, indptr, indices, last_page_len), operands, scoring, invariant)
-        self._q_len_per_req = q_len_per_req
+        self._q_len_per_req, self._planned_invariant = q_len_per_req, bool(batch_invariant)
 
     begin_forward = plan
 
@@ -100,9 +102,9 @@ class BatchDecodeWithPagedKVCacheWrapper(WrapperWithForward):
         q: Tensor,
         paged_kv_cache: PagedCache,
         *args: Any,
-        q_scale: float | None = None,
-        k_scale: float | None = None,
-        v_scale: float | None = None,
+        q_scale: Scale | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
         return_lse: bool = False,
@@ -130,9 +132,9 @@ class BatchDecodeWithPagedKVCacheWrapper(WrapperWithForward):
         q: Tensor,
         paged_kv_cache: PagedCache,
         pos_encoding_mode: str = "NONE",
-        q_scale: float | None = None,
-        k_scale: float | None = None,
-        v_scale: float | None = None,
+        q_scale: Scale | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
         window_left: int = -1,
         logits_soft_cap: float | None = None,
         sm_scale: float | None = None,
@@ -198,7 +200,10 @@ def fast_decode_plan(
     q_len_per_req: int = 1,
     global_override_indptr_cpu: Tensor | None = None,
 ) -> None:
-    """`plan` again, with the dtypes of the last. In graph mode it copies nothing: the caller fills the buffers."""
+    """`plan` again, with the dtypes and `batch_invariant` of the last.
+
+    In graph mode it copies nothing: the caller fills the buffers. Otherwise it keeps tables on its device by reference.
+    """
     if not isinstance(self, BatchDecodeWithPagedKVCacheWrapper):
         raise TypeError(f"self is a {type(self).__name__}, but must be a BatchDecodeWithPagedKVCacheWrapper")
     if self._operands is None:
@@ -212,10 +217,10 @@ def fast_decode_plan(
     )
     q_len_per_req = self._checked_q_len(q_len_per_req)
     scoring = checked_scoring(q_len_per_req > 1, window_left, logits_soft_cap, sm_scale)
-    tables, invariant = (None, indptr, indices, last_page_len), fixes_splits(fixed_split_size, disable_split_kv)
-    if self.is_cuda_graph_enabled:
-        self._check(tables, operands.k[0], scoring[1])
-        self._configure(operands, scoring, invariant)
-    else:
-        self._plan(tables, operands, scoring, invariant)
+    invariant = fixes_splits(fixed_split_size, disable_split_kv) or self._planned_invariant
+    tables = (None, indptr, indices, last_page_len)
+    host = self._check(tables, page_size, scoring[1])
+    if not self.is_cuda_graph_enabled:
+        self._store(load_batch(tables, {} if self.device.type == "cpu" else host, self.device), host)
+    self._configure(operands, scoring, invariant)
     self._q_len_per_req = q_len_per_req

@@ -6,19 +6,28 @@ from numbers import Integral, Real
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fi_attention.gqa import MAX_HEAD_SIZE, ROW_DTYPES
-from fi_core.checks import FLOATS, FP8S
+from fi_core.checks import FLOATS, FP8S, check_tensor
 
 DType = torch.dtype | str | None
+Scale = float | Tensor
 Scoring = tuple[bool, int, float, float | None]  # causal, window_left, logits_soft_cap and sm_scale
 
 # Besides None, the value with which an unimplemented option asks for nothing.
 _OFF: dict[str, object] = {
     "args": (),
+    "chunked_attention_size": 0,
+    "enable_block_sparse_attention": False,
     "pos_encoding_mode": "NONE",
+    "save_softmax_stats": False,
+    "skip_softmax_threshold_scale_factor": 0,
     "token_pos_in_items_len": 0,
+    "use_fp16_softmax": False,
     "use_profiler": False,
+    "uses_shared_paged_kv_idx": True,
+    "uses_spcompress": False,
     "window_left": -1,
     "window_right": 0,
 }
@@ -28,7 +37,7 @@ def refuse_unimplemented(**options: object) -> None:
     """Raise unless every option is off: each would change the result, so none may be ignored."""
     for name, value in options.items():
         if value is not None and (name not in _OFF or value != _OFF[name]):
-            got = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+            got = "a tensor" if isinstance(value, Tensor) else repr(value)
             raise NotImplementedError(f"{name} is {got}, but only {_OFF.get(name)!r} is implemented")
 
 
@@ -66,6 +75,27 @@ def as_cap(logits_soft_cap: object) -> float:
     if not 0 <= (cap := 0.0 if logits_soft_cap is None else as_float("logits_soft_cap", logits_soft_cap)) < math.inf:
         raise ValueError(f"logits_soft_cap is {cap}, but must be positive and finite, or 0 or None for no cap")
     return cap
+
+
+def window_of(window_left: int | None) -> int | None:
+    return None if window_left is None or as_int("window_left", window_left) < 0 else window_left
+
+
+def product(**scales: Scale | None) -> Scale:
+    """Leaves out those that are None. A tensor passes through if it is the only factor that is not 1."""
+    number, tensor = 1.0, None
+    for name, scale in scales.items():
+        if type(scale) is float:  # first, because engines pass floats at every layer
+            number *= scale
+        elif scale is None:
+            continue
+        elif not isinstance(scale, Tensor):
+            number *= as_float(name, scale)
+        elif math.prod(check_tensor(name, scale, (torch.float32,))) != 1:
+            raise ValueError(f"{name} has shape {tuple(scale.shape)}, but must be a float or hold one element")
+        else:
+            tensor = scale if tensor is None else tensor * scale
+    return number if tensor is None else tensor if number == 1 else tensor * number
 
 
 def checked_scoring(causal: bool, window_left: object, logits_soft_cap: object, sm_scale: object) -> Scoring:
@@ -113,7 +143,7 @@ def planned_operands(
     dtype = as_dtype("q_data_type", q_data_type, torch.float16, ROW_DTYPES)
     kv_dtype = as_dtype("kv_data_type", kv_data_type, dtype, FP8S if dtype in FP8S else (dtype, *FP8S))
     if o_data_type is None and dtype not in FLOATS:
-        raise ValueError(f"o_data_type is None, but must be given when q_data_type is {dtype}")
+        raise ValueError(f"q_data_type is {dtype}, but without an o_data_type it must have 16 bits")
     out_dtype = as_dtype("o_data_type", o_data_type, dtype, ROW_DTYPES)
 
     heads, kv_heads = as_count("num_qo_heads", num_qo_heads), as_count("num_kv_heads", num_kv_heads)

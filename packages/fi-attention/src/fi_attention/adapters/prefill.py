@@ -9,14 +9,19 @@ from fi_attention.adapters.base import Result, Wrapper, WrapperWithForward, ragg
 from fi_attention.adapters.masks import given_mask
 from fi_attention.adapters.options import (
     DType,
+    Scale,
     as_count,
+    as_dtype,
     as_float,
     checked_scoring,
     fixes_splits,
     planned_operands,
     refuse_rope,
     refuse_unimplemented,
+    window_of,
 )
+from fi_attention.adapters.tables import HostTables, Tables
+from fi_attention.gqa import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.kv_cache.layout import PagedCache, split_cache
 from fi_core import flashinfer_api, public
@@ -121,9 +126,9 @@ class BatchPrefillWithPagedKVCacheWrapper(WrapperWithForward):
         q: Tensor,
         paged_kv_cache: PagedCache,
         *args: Any,
-        q_scale: float | None = None,
-        k_scale: float | None = None,
-        v_scale: float | None = None,
+        q_scale: Scale | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
         return_lse: bool = False,
@@ -172,8 +177,8 @@ class BatchPrefillWithPagedKVCacheWrapper(WrapperWithForward):
         causal: bool = False,
         pos_encoding_mode: str = "NONE",
         use_fp16_qk_reduction: bool = False,
-        k_scale: float | None = None,
-        v_scale: float | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
         window_left: int = -1,
         logits_soft_cap: float | None = None,
         sm_scale: float | None = None,
@@ -215,10 +220,16 @@ class BatchAttentionWithAttentionSinkWrapper(BatchPrefillWithPagedKVCacheWrapper
         head_dim_vo: int = 128,
         window_left: int = -1,
     ) -> None:
-        """The dtypes, head sizes and window that count are those given to `plan`."""
+        """The dtypes, head sizes and window that count are those given to `plan`, which must repeat a window."""
         refuse_unimplemented(pos_encoding_mode=pos_encoding_mode)
         buffers = (qo_indptr_buf, paged_kv_indptr_buf, paged_kv_indices_buf, paged_kv_last_page_len_buf)
         super().__init__(float_workspace_buffer, kv_layout, use_cuda_graph, *buffers, custom_mask_buf, mask_indptr_buf)
+        self._declared_window = window_of(window_left)
+
+    def _check(self, tables: Tables, page_size: int, window_left: int = -1) -> HostTables:
+        if window_left < 0 and self._declared_window is not None:
+            raise ValueError(f"window_left is {window_left}, but the constructor was given {self._declared_window}")
+        return super()._check(tables, page_size, window_left)
 
     def _sinks_and_scale(self, args: tuple[Any, ...], sinks: Tensor | None) -> tuple[Tensor | None, float | None]:
         if len(args) > 2 or sinks is not None:
@@ -288,6 +299,8 @@ class BatchPrefillWithRaggedKVCacheWrapper(WrapperWithForward):
         max_sequence_kv: int | None = None,
         v_indptr: Tensor | None = None,
         o_indptr: Tensor | None = None,
+        qo_indptr_cpu: Tensor | None = None,
+        kv_indptr_cpu: Tensor | None = None,
         uniform_q_len: int | None = None,
         has_sinks: bool | None = None,
         *,
@@ -321,9 +334,9 @@ class BatchPrefillWithRaggedKVCacheWrapper(WrapperWithForward):
         k: Tensor,
         v: Tensor,
         *args: Any,
-        q_scale: float | None = None,
-        k_scale: float | None = None,
-        v_scale: float | None = None,
+        q_scale: Scale | None = None,
+        k_scale: Scale | None = None,
+        v_scale: Scale | None = None,
         o_scale: float | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
@@ -388,14 +401,9 @@ class BatchPrefillCuteDSLWrapper(Wrapper):
         window_left: int = -1,
     ) -> None:
         """The first five arguments are needed. `kv_data_type` at its default follows q, and FP8 queries give fp16."""
-        out_dtype = torch.float16 if q_data_type is torch.float8_e4m3fn else None
-        model = (
-            q_data_type,
-            None if kv_data_type is torch.float16 else kv_data_type,
-            out_dtype,
-            num_qo_heads,
-            num_kv_heads,
-        )
+        dtype = as_dtype("q_data_type", q_data_type, torch.float16, ROW_DTYPES)
+        kv_dtype = None if kv_data_type is torch.float16 else kv_data_type
+        model = dtype, kv_dtype, torch.float16 if dtype.itemsize == 1 else None, num_qo_heads, num_kv_heads
         operands = planned_operands(*model, head_dim_qk=head_dim_qk, head_dim_vo=head_dim_vo)
         scoring = checked_scoring(causal, window_left, None, sm_scale)
         tables = (qo_indptr, kv_indptr, None, None)

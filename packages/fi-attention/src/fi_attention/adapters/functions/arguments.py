@@ -1,26 +1,17 @@
 """What the functions share: their caches, tables, masks and scales in the terms of `attention`."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from fi_attention.adapters.options import DType, as_dtype, as_float, as_int
+from fi_attention.adapters.options import DType, as_dtype, as_int
+from fi_attention.adapters.tables import upload
 from fi_attention.gqa import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
 from fi_attention.kv_cache.layout import PagedCache, split_cache
 from fi_core.checks import INDICES, check_shape, check_tensor
 
-Scale = float | Tensor
 _COUNTS = (*INDICES, torch.uint32)
-
-
-def refuse_separate_tables(uses_shared_paged_kv_idx: bool) -> None:
-    if not uses_shared_paged_kv_idx:
-        raise NotImplementedError(
-            f"uses_shared_paged_kv_idx is {uses_shared_paged_kv_idx}, but only True is implemented"
-        )
 
 
 def paged_cache(kv_cache: PagedCache, kv_layout: str) -> tuple[Tensor, Tensor]:
@@ -44,6 +35,14 @@ def counts(name: str, value: Tensor | None, entries: int | None = None) -> Tenso
     return value if len(shape) == 1 else value.view(-1)
 
 
+def beside(q: Tensor, lengths: Tensor | None) -> Tensor | None:
+    """cuDNN's lengths may be on the host. Under capture they stay there and are refused: a graph would go stale."""
+    if not (isinstance(lengths, Tensor) and lengths.is_cpu and isinstance(q, Tensor)) or q.is_cpu:
+        return lengths
+    is_captured = q.is_cuda and torch.cuda.is_current_stream_capturing()
+    return lengths if is_captured else upload([lengths.reshape(-1).numpy()], q.device)[0]
+
+
 def table_batch(
     names: tuple[str, str, str], table: Tensor | None, kv_lens: Tensor | None, q_indptr: Tensor | None = None
 ) -> Batch:
@@ -64,10 +63,6 @@ def check_restated(name: str, value: object, actual: object, source: str) -> Non
         raise ValueError(f"{name} is {value}, but {source} has {actual}")
 
 
-def window_of(window_left: int | None) -> int | None:
-    return None if window_left is None or as_int("window_left", window_left) < 0 else window_left
-
-
 def tree_mask(mask: Tensor) -> Mask:
     """XQA's words are little-endian, so their bytes are in the order of `Mask.tree`."""
     check_tensor("mask", mask, (torch.uint16, torch.int16), 2, 3)
@@ -78,21 +73,6 @@ def out_dtype_of(name: str, dtype: DType) -> torch.dtype | None:
     if dtype == "nvfp4":
         raise NotImplementedError(f"{name} is 'nvfp4', but only 16-bit and FP8 outputs are implemented")
     return None if dtype is None else as_dtype(name, dtype, torch.float16, ROW_DTYPES)
-
-
-def product(**scales: Scale | None) -> Scale:
-    """Leaves out those that are None. A tensor passes through if it is the only factor that is not 1."""
-    number, tensor = 1.0, None
-    for name, scale in scales.items():
-        if scale is None:
-            continue
-        if type(scale) is float or not isinstance(scale, Tensor):  # the first test is the quicker
-            number *= as_float(name, scale)
-        elif math.prod(check_tensor(name, scale, (torch.float32,))) != 1:
-            raise ValueError(f"{name} has shape {tuple(scale.shape)}, but must be a float or hold one element")
-        else:
-            tensor = scale if tensor is None else tensor * scale
-    return number if tensor is None else tensor if number == 1 else tensor * number
 
 
 def output_rows(name: str, out: Tensor, shape: tuple[int, ...]) -> Tensor | None:

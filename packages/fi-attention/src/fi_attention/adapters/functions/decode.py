@@ -6,19 +6,16 @@ from torch import Tensor
 
 from fi_attention.adapters.base import Result
 from fi_attention.adapters.functions.arguments import (
-    Scale,
+    beside,
     check_equal_queries,
     check_restated,
     out_dtype_of,
     output_rows,
     paged_cache,
-    product,
-    refuse_separate_tables,
     table_batch,
     tree_mask,
-    window_of,
 )
-from fi_attention.adapters.options import DType, refuse_unimplemented
+from fi_attention.adapters.options import DType, Scale, product, refuse_unimplemented, window_of
 from fi_attention.gqa import ROW_DTYPES, attention
 from fi_attention.gqa.batch import Batch
 from fi_attention.kv_cache.layout import PagedCache
@@ -105,14 +102,14 @@ def trtllm_batch_decode_with_kv_cache(
         and not (skip_softmax_threshold_scale_factor or enable_block_sparse_attention)
         and uses_shared_paged_kv_idx
     ):
-        refuse_separate_tables(uses_shared_paged_kv_idx)
         refuse_unimplemented(
+            uses_shared_paged_kv_idx=uses_shared_paged_kv_idx,
             o_sf_scale=o_sf_scale,
             o_sf_vec_size=o_sf_vec_size,
-            skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor or None,
+            skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
             kv_cache_sf=kv_cache_sf,
             bmm1_scale_log2=bmm1_scale_log2,
-            enable_block_sparse_attention=enable_block_sparse_attention or None,
+            enable_block_sparse_attention=enable_block_sparse_attention,
             bf16q_fp8kv_transform_mode=bf16q_fp8kv_transform_mode,
         )
     batch = table_batch(("block_tables", "seq_lens", "cum_seq_lens_q"), block_tables, seq_lens, cum_seq_lens_q)
@@ -240,7 +237,7 @@ def cudnn_batch_decode_with_kv_cache(
             batch_offsets_v=batch_offsets_v,
         )
     cache = paged_cache((k_cache, v_cache), "HND")
-    batch = table_batch(("block_tables", "actual_seq_lens_kv", ""), block_tables, actual_seq_lens_kv)
+    batch = table_batch(("block_tables", "actual_seq_lens_kv", ""), block_tables, beside(q, actual_seq_lens_kv))
     return _decode(q, cache, batch, q_len_per_req, scale, 1.0, window_left, sinks, None, out, None, lse, return_lse)
 
 

@@ -9,19 +9,16 @@ from torch.nn.functional import pad
 
 from fi_attention.adapters.base import Result
 from fi_attention.adapters.functions.arguments import (
-    Scale,
+    beside,
     check_restated,
     counts,
     out_dtype_of,
     output_rows,
     paged_cache,
-    product,
-    refuse_separate_tables,
     table_batch,
-    window_of,
 )
 from fi_attention.adapters.functions.page_pairs import shared_page_ids
-from fi_attention.adapters.options import DType, as_cap, check_choice, refuse_unimplemented
+from fi_attention.adapters.options import DType, Scale, as_cap, check_choice, product, refuse_unimplemented, window_of
 from fi_attention.gqa import ROW_DTYPES, attention
 from fi_attention.gqa.batch import Batch
 from fi_attention.kv_cache.layout import PagedCache
@@ -69,16 +66,17 @@ def trtllm_batch_context_with_kv_cache(
     multi_ctas_kv_counter_buffer: Tensor | None = None,
     use_fp16_softmax: bool | None = None,
     uses_spcompress: bool | None = None,
+    backend: str = "trtllm-gen",
 ) -> Result:
     """Return `bmm2_scale * softmax(bmm1_scale * query @ k.T) @ v` over the first `seq_lens` keys of each request."""
-    refuse_separate_tables(uses_shared_paged_kv_idx)
     refuse_unimplemented(
+        uses_shared_paged_kv_idx=uses_shared_paged_kv_idx,
         o_sf_scale=o_sf_scale,
         o_sf_vec_size=o_sf_vec_size,
         kv_cache_sf=kv_cache_sf,
-        skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor or None,
-        use_fp16_softmax=use_fp16_softmax or None,
-        uses_spcompress=uses_spcompress or None,
+        skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
+        use_fp16_softmax=use_fp16_softmax,
+        uses_spcompress=uses_spcompress,
     )
     return attention(
         query,
@@ -132,9 +130,9 @@ def trtllm_fmha_v2_prefill(
         raise NotImplementedError("mask_mode is 'chunked', which is not implemented")
     refuse_unimplemented(
         pos_encoding_mode=pos_encoding_mode,
-        chunked_attention_size=chunked_attention_size or None,
-        save_softmax_stats=save_softmax_stats or None,
-        skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor or None,
+        chunked_attention_size=chunked_attention_size,
+        save_softmax_stats=save_softmax_stats,
+        skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor,
     )
     check_choice("input_layout", input_layout, ("Q_PAGED_KV_NHD", "Q_PAGED_KV_HND"))
     check_choice("mask_mode", mask_mode, ("causal", "sliding_window", "padding"))
@@ -183,9 +181,13 @@ def trtllm_ragged_attention_deepseek(
     skip_softmax_threshold_scale_factor: float | None = None,
     out: Tensor | None = None,
     lse: Tensor | None = None,
+    *,
+    backend: str = "trtllm-gen",
+    q_seq_lens_cpu: Tensor | None = None,
+    kv_seq_lens_cpu: Tensor | None = None,
 ) -> Result:
     """`trtllm_batch_context_with_kv_cache` over ragged keys. For FP8 queries, the output defaults to bf16."""
-    refuse_unimplemented(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor or None)
+    refuse_unimplemented(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
     check_tensor("query", query, ROW_DTYPES, 3)
     kv_indptr = counts("cum_seq_lens_kv", cum_seq_lens_kv, batch_size + 1)
     return attention(
@@ -298,6 +300,7 @@ def cudnn_batch_prefill_with_kv_cache(
     check_choice("batch_offsets_units", batch_offsets_units, ("elements", "tokens"))
     check_choice("lse_base", lse_base, ("log2", "ln"))
     tokens, heads, _ = check_tensor("q", q, ROW_DTYPES, 3)
+    actual_seq_lens_q, actual_seq_lens_kv = beside(q, actual_seq_lens_q), beside(q, actual_seq_lens_kv)
     in_tokens = batch_offsets_units == "tokens"
     q_indptr = _indptr(
         "batch_offsets_q", batch_offsets_q if in_tokens else None, "actual_seq_lens_q", actual_seq_lens_q

@@ -4,9 +4,17 @@ import torch
 from torch import Tensor
 
 from fi_attention.adapters.base import Result, ragged_cache
-from fi_attention.adapters.functions.arguments import out_dtype_of, product, window_of
+from fi_attention.adapters.functions.arguments import out_dtype_of
 from fi_attention.adapters.masks import GivenMask, given_mask
-from fi_attention.adapters.options import as_cap, check_choice, refuse_rope, refuse_unimplemented
+from fi_attention.adapters.options import (
+    Scale,
+    as_cap,
+    check_choice,
+    product,
+    refuse_rope,
+    refuse_unimplemented,
+    window_of,
+)
 from fi_attention.bits import packbits
 from fi_attention.gqa import ROW_DTYPES, attention
 from fi_attention.gqa.mask import Mask
@@ -37,8 +45,8 @@ def single_prefill_with_kv_cache(
     backend: str = "auto",
     return_lse: bool = False,
     kv_cache_sf: object = None,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
 ) -> Result:
     """Return the attention of `q`, `[queries, heads, size]`, over all of `k` and `v`. A mask replaces `causal`."""
     refuse_unimplemented(scale_q=scale_q, scale_k=scale_k, scale_v=scale_v, kv_cache_sf=kv_cache_sf)
@@ -72,9 +80,9 @@ def single_decode_with_kv_cache(
     kv_layout: str = "NHD",
     pos_encoding_mode: str = "NONE",
     use_tensor_cores: bool = False,
-    q_scale: float | None = None,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
+    q_scale: Scale | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
     window_left: int = -1,
     logits_soft_cap: float | None = None,
     sm_scale: float | None = None,
