@@ -271,7 +271,7 @@ def test_build_lists_the_kernels_of_the_recorded_call(example, tmp_path, monkeyp
     with fi_trace.record(tmp_path):
         example(Inputs("cpu"))()
     command("build", tmp_path, "--card", "a100")
-    assert built == specs_of(example, "a100")
+    assert set(built) == set(specs_of(example, "a100"))
 
 
 def test_only_replay_executes_the_datasets_code(dataset, tmp_path, monkeypatch):

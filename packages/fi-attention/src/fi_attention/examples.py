@@ -83,6 +83,47 @@ def _ragged_prefill_wrapper(make: Inputs) -> Bound:
     return partial(wrapper.run, q, k, v, return_lse=True)
 
 
+def _cute_dsl_wrapper(make: Inputs) -> Bound:
+    q, k, v, batch = _ragged_prefill(make, 64, torch.bfloat16).args
+    wrapper = fi_attention.BatchPrefillCuteDSLWrapper(make.indices([]))
+    wrapper.plan(batch.q_indptr, batch.kv_indptr, _Q_HEADS, _KV_HEADS, 64, q_data_type=q.dtype)
+    return partial(wrapper.run, q, k, v, return_lse=True)
+
+
+def _mixed_wrapper(make: Inputs) -> Bound:
+    cache, kv_indptr, page_ids, _ = _pages(make, _KV_LENS)
+    tables = _indptr(make, _Q_LENS), kv_indptr, page_ids, make.indices(_KV_LENS)
+    wrapper = fi_attention.BatchAttention(device=make.device)
+    wrapper.plan(*tables, _Q_HEADS, _KV_HEADS, 128, 128, _PAGE_SIZE, causal=True)
+    return partial(wrapper.run, make.normal(sum(_Q_LENS), _Q_HEADS, 128), cache)
+
+
+def _cascade_wrapper(make: Inputs) -> Bound:
+    cache, kv_indptr, page_ids, last_page_len = _pages(make, (64, *_KV_LENS))  # the shared prefix comes first
+    q_indptrs = _indptr(make, [sum(_Q_LENS)]), _indptr(make, _Q_LENS)
+    tables = q_indptrs, (kv_indptr[:2], kv_indptr[1:]), (page_ids, page_ids), (last_page_len[:1], last_page_len[1:])
+    wrapper = fi_attention.MultiLevelCascadeAttentionWrapper(2, make.indices([]))
+    wrapper.plan(*tables, _Q_HEADS, _KV_HEADS, 128, _PAGE_SIZE, causal=True, q_data_type=cache.dtype)
+    return partial(wrapper.run, make.normal(sum(_Q_LENS), _Q_HEADS, 128), cache)
+
+
+def _block_sparse_wrapper(make: Inputs) -> Bound:
+    q, k, v = make.normal(70, _Q_HEADS, 128), *make.normal(2, 8 * _PAGE_SIZE, _KV_HEADS, 128)
+    blocks = _indptr(make, (3, 0, 2)), make.indices([0, 2, 7, 2, 5]), len(q), len(k), 32, _PAGE_SIZE
+    wrapper = fi_attention.BlockSparseAttentionWrapper(make.indices([]))
+    wrapper.plan(*blocks, _Q_HEADS, _KV_HEADS, 128, q_data_type=q.dtype, o_data_type=q.dtype)
+    return partial(wrapper.run, q, k, v)
+
+
+def _pod_wrapper(make: Inputs) -> Bound:
+    q_p, k_p, v_p = _single(make, fi_attention.single_prefill_with_kv_cache, (70,)).args
+    cache, kv_indptr, page_ids, last_page_len = _pages(make, _KV_LENS)
+    wrapper = fi_attention.PODWithPagedKVCacheWrapper(make.indices([]))
+    wrapper.plan(kv_indptr, page_ids, last_page_len, _Q_HEADS, _KV_HEADS, 128, _PAGE_SIZE, q_data_type=cache.dtype)
+    q = make.normal(len(_KV_LENS), _Q_HEADS, 128)
+    return partial(wrapper.run, q_p, k_p, v_p, q, cache, causal_p=True, return_lse_p=True)
+
+
 def _rope(make: Inputs, rotate: Callable[..., object]) -> Bound:
     projected = make.normal(7, _Q_HEADS + 2 * _KV_HEADS, 128)
     query, key = projected[:, :_Q_HEADS], projected[:, _Q_HEADS:-_KV_HEADS]
@@ -189,6 +230,11 @@ EXAMPLES: dict[str, Example] = {
     "decode wrapper, HND": _decode_wrapper,
     "paged prefill wrapper": _paged_prefill_wrapper,
     "ragged prefill wrapper, no mask": _ragged_prefill_wrapper,
+    "CuteDSL wrapper": _cute_dsl_wrapper,
+    "mixed wrapper": _mixed_wrapper,
+    "cascade wrapper": _cascade_wrapper,
+    "block-sparse wrapper": _block_sparse_wrapper,
+    "POD wrapper": _pod_wrapper,
     "RoPE": partial(_rope, rotate=fi_attention.apply_rope_with_cos_sin_cache),
     "RoPE in place": partial(_rope, rotate=fi_attention.apply_rope_with_cos_sin_cache_inplace),
     "token positions": _locate_tokens,
