@@ -107,8 +107,9 @@ def test_right_outputs_are_timed(row, device):
 
 @pytest.mark.parametrize("row", TINY[:4] + VARIANTS, ids=lambda row: row.name)
 def test_flashinfer_is_called_by_the_names_that_we_share(row, monkeypatch):
-    monkeypatch.setitem(sys.modules, "flashinfer", fi_attention)
-    measured = measure(row, CPU, skip=lambda peer: not peer.startswith(("fi-fa", "fi-cascade")))
+    for module in "flashinfer", "flashinfer.decode":
+        monkeypatch.setitem(sys.modules, module, fi_attention)
+    measured = measure(row, CPU, skip=lambda peer: not peer.startswith("fi-"))
     assert [why for why in measured.untimed.values() if why.reason != "skipped"] == []
     assert measured.fastest_peer.startswith("fi-")
 

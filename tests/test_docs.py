@@ -20,12 +20,10 @@ def test_the_readme_example_prints_what_it_says(capsys):
     assert out.isfinite().all() and out.any()
 
 
-def test_the_attention_examples_run():
-    assert run_examples("docs/attention.md")["out"].shape == (2, 32, 128)
-
-
-def test_the_wrapper_examples_run():
-    assert run_examples("docs/attention-wrappers.md")["out"].shape == (2, 32, 128)
+@pytest.mark.parametrize("page", ["attention.md", "attention-wrappers.md", "attention-functions.md"])
+def test_the_attention_examples_run(page):
+    out = run_examples(f"docs/{page}")["out"]
+    assert out.shape[1:] == (32, 128) and out.isfinite().all() and out.any()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
