@@ -1,0 +1,1 @@
+"""The block-extend names of FlashInfer's diffusion proposal, translated into calls of `attention`."""

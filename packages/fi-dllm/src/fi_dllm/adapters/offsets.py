@@ -1,0 +1,78 @@
+"""The positions of each request's first query and first key, from a caller's arguments to a `Mask`."""
+
+import torch
+from torch import Tensor
+
+from fi_attention import Mask, get_seq_lens
+from fi_attention.adapters import MAX_POSITION, Tables, fill_buffer, upload
+from fi_core.checks import INDICES, check_integer, check_shape
+
+
+def checked_block_size(dllm_block_size: int) -> int:
+    return check_integer("dllm_block_size", dllm_block_size, 1, MAX_POSITION)
+
+
+def mask_of_one(block: int, q_offset: int, kv_offset: int, q: Tensor, k: Tensor) -> Mask:
+    """Offsets that change nothing are left out, which saves two fills and opens the one-launch kernel."""
+    if kv_offset % block == 0 and q_offset - kv_offset == k.shape[0] - q.shape[0]:
+        return Mask(block)
+    # A fill takes its value as an argument. A copy from the host would wait, and could not be captured.
+    return Mask(block, q.new_full((1,), q_offset, dtype=torch.int32), q.new_full((1,), kv_offset, dtype=torch.int32))
+
+
+def check_offsets(name: str, offsets: Tensor | None, requests: int, device: torch.device) -> None:
+    """Values on the GPU are left to the kernel."""
+    if offsets is None:
+        return
+    check_shape(name, offsets, INDICES, (requests,))
+    if offsets.is_cpu:
+        values = offsets.numpy()
+        if len(wrong := ((values < 0) | (values > MAX_POSITION)).nonzero()[0]):
+            raise ValueError(f"{name}[{wrong[0]}] is {values[wrong[0]]}, but must be from 0 to {MAX_POSITION}")
+    elif offsets.device != device:
+        raise ValueError(f"{name} is on {offsets.device}, but must be on the CPU or on {device}")
+
+
+def on_device(offsets: Tensor | None, device: torch.device) -> Tensor | None:
+    return upload([offsets.int().numpy()], device)[0] if offsets is not None and offsets.is_cpu else offsets
+
+
+def _keys_before_queries(tables: Tables, page_size: int) -> Tensor:
+    q_indptr, kv_indptr, _, last_page_len = tables
+    assert q_indptr is not None and kv_indptr is not None
+    keys = kv_indptr.diff() if last_page_len is None else get_seq_lens(kv_indptr, last_page_len, page_size)
+    return keys - q_indptr.diff()
+
+
+def change_nothing(mask: Mask, tables: Tables, page_size: int) -> bool:
+    """Whether the host can see that the offsets are the defaults, moved by whole blocks."""
+    block, q_offsets, kv_offsets, *_ = mask
+    q_indptr, kv_indptr, _, last_page_len = tables
+    assert block is not None
+    if kv_offsets is not None and (not kv_offsets.is_cpu or (kv_offsets % block).any()):
+        return False
+    if q_offsets is None:
+        return True
+    if not all(table is None or table.is_cpu for table in (q_offsets, q_indptr, kv_indptr, last_page_len)):
+        return False
+    lead = q_offsets if kv_offsets is None else q_offsets - kv_offsets
+    return bool((lead == _keys_before_queries(tables, page_size)).all())
+
+
+def fill_buffers(
+    buffers: Mask, q_offsets: Tensor | None, kv_offsets: Tensor | None, tables: Tables, page_size: int
+) -> None:
+    """A graph reads its buffers whatever a later plan leaves out, so the defaults are written there too."""
+    block, q_buffer, kv_buffer, *_ = buffers
+    if block is None or kv_buffer is None:
+        return
+    if kv_offsets is None:
+        kv_offsets = torch.zeros_like(kv_buffer)
+    if q_buffer is not None:
+        if q_offsets is None:
+            q_offsets = kv_offsets + _keys_before_queries(tables, page_size)
+            # More queries than keys can start before position 0, which kernels refuse: move those by whole blocks.
+            shortfall = (q_offsets.clamp(max=0) // block * block).masked_fill(kv_offsets < 0, 0)
+            q_offsets, kv_offsets = q_offsets - shortfall, kv_offsets - shortfall
+        fill_buffer(q_buffer, q_offsets)
+    fill_buffer(kv_buffer, kv_offsets)
