@@ -50,12 +50,17 @@ class Attention:
     dtype: torch.dtype = torch.bfloat16
     fp8_kv: bool = False
     window: int | None = None  # how many keys a query sees before its own
-    mask: Literal["causal", "random", "tree"] = "causal"
+    mask: Literal["causal", "none", "blocks", "random", "tree"] = "causal"
+    block: int = 1  # under a mask of blocks, a query sees its own block and every earlier one
     shared_pages: int = 0  # every request starts with the same ones
 
     @property
     def kv_dtype(self) -> torch.dtype:
         return FP8 if self.fp8_kv else self.dtype
+
+    @property
+    def needs_custom_mask(self) -> bool:
+        return self.mask not in ("causal", "none")
 
     @property
     def kv_bytes(self) -> int:
@@ -71,8 +76,13 @@ class Attention:
     @property
     def flops(self) -> float:
         """A custom mask spares no work. Over ragged KV the causal diagonal counts half, by convention."""
-        if self.mask != "causal":
-            scores: float = sum(q * kv for q, kv in self._lengths)
+        if self.mask == "blocks":
+            ends = (
+                ((torch.arange(kv - q, kv) // self.block + 1) * self.block).clamp(max=kv) for q, kv in self._lengths
+            )
+            scores: float = sum(int(end.sum()) for end in ends)
+        elif self.mask != "causal":
+            scores = sum(q * kv for q, kv in self._lengths)
         else:
             seen = torch.cat([torch.arange(kv - q, kv) + 1 for q, kv in self._lengths])
             scores = int((seen if self.window is None else seen.clamp(max=self.window + 1)).sum())
@@ -108,10 +118,14 @@ class Attention:
     def visible(self, request: int, queries: torch.Tensor) -> torch.Tensor:
         """Which of the request's keys each of these `queries` sees."""
         earlier = self.kv_lens[request] - self.q_lens[request]
-        if self.mask != "causal":
+        if self.mask in ("random", "tree"):
             own = self.masks_by_request[request].to(queries.device)[queries]
             return torch.nn.functional.pad(own, (earlier, 0), value=True)
-        age = queries[:, None] + earlier - torch.arange(self.kv_lens[request], device=queries.device)
+        keys = torch.arange(self.kv_lens[request], device=queries.device)
+        if self.mask != "causal":
+            block = self.block if self.mask == "blocks" else len(keys)
+            return (queries[:, None] + earlier) // block >= keys // block
+        age = queries[:, None] + earlier - keys
         return age >= 0 if self.window is None else (age >= 0) & (age <= self.window)
 
     def page_tables(self, device: torch.device, part: slice = slice(None)) -> PageTables:

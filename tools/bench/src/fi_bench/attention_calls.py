@@ -27,21 +27,21 @@ def attention_row(group: str, name: str, problem: Attention, ours: Setup, peers:
 
 def prefill_routes(problem: Attention) -> dict[str, Setup]:
     """Those of FlashInfer's prefill routes that support `problem`."""
-    routes = ["fa2"] if problem.fp8_kv or problem.mask != "causal" else ["fa2", "fa3"]
+    routes = ["fa2"] if problem.fp8_kv or problem.needs_custom_mask else ["fa2", "fa3"]
     return {f"fi-{route}": using("flashinfer", prefill_wrapper, problem=problem, backend=route) for route in routes}
 
 
 def prefill_wrapper(library: Any, device: torch.device, problem: Attention, **options: Any) -> Call:
-    rule: dict[str, Any] = {"causal": True}
-    if problem.mask != "causal":
+    rule: dict[str, Any] = {"causal": problem.mask == "causal"}
+    if problem.needs_custom_mask:
         masks = [problem.visible(request, torch.arange(n, device=device)) for request, n in enumerate(problem.q_lens)]
         rule = {"custom_mask": torch.cat([mask.flatten() for mask in masks])}
     q_indptr, rule = indptr(problem.q_lens, device), rule | _plan_options(problem)
     if problem.page_size:
-        wrapper = library.BatchPrefillWithPagedKVCacheWrapper(_workspace(device), **options)
+        wrapper = library.BatchPrefillWithPagedKVCacheWrapper(workspace(device), **options)
         wrapper.plan(q_indptr, *problem.page_tables(device), *_sizes(problem), problem.page_size, **rule)
         return _paged_run(wrapper)
-    wrapper = library.BatchPrefillWithRaggedKVCacheWrapper(_workspace(device), **options)
+    wrapper = library.BatchPrefillWithRaggedKVCacheWrapper(workspace(device), **options)
     wrapper.plan(q_indptr, indptr(problem.kv_lens, device), *_sizes(problem), problem.v_dim, **rule)
     return lambda q, k, v: wrapper.run(q, k, v)
 
@@ -53,7 +53,7 @@ def decode_wrapper(library: Any, device: torch.device, problem: Attention) -> Ca
 
 
 def unplanned_decode(library: Any, device: torch.device, problem: Attention, tables: PageTables) -> tuple[Any, Call]:
-    wrapper = library.BatchDecodeWithPagedKVCacheWrapper(_workspace(device), use_tensor_cores=True, backend="fa2")
+    wrapper = library.BatchDecodeWithPagedKVCacheWrapper(workspace(device), use_tensor_cores=True, backend="fa2")
     return wrapper, partial(wrapper.plan, *tables, *_sizes(problem), problem.page_size, **_plan_options(problem))
 
 
@@ -67,7 +67,7 @@ def cascade_wrapper(library: Any, device: torch.device, problem: Attention) -> C
     )
     own = indptr(problem.q_lens, device), *problem.page_tables(device, slice(problem.shared_pages, None))
     levels = map(list, zip(shared, own, strict=True))
-    wrapper = library.MultiLevelCascadeAttentionWrapper(2, _workspace(device))
+    wrapper = library.MultiLevelCascadeAttentionWrapper(2, workspace(device))
     wrapper.plan(*levels, *_sizes(problem), problem.page_size, causal=True, **_plan_options(problem))
     return _paged_run(wrapper)
 
@@ -80,13 +80,14 @@ def xqa(library: Any, device: torch.device, problem: Attention) -> Call:
         words = (torch.stack(problem.masks_by_request) * 2 ** torch.arange(drafts)).sum(-1, keepdim=True)
         options |= {"q_len_per_req": drafts, "mask": words.to(device, torch.int32).view(torch.uint16)}
     tables = problem.block_table(device), int32(problem.kv_lens, device), max(problem.kv_lens)
-    decode, workspace = library.xqa_batch_decode_with_kv_cache, _workspace(device, owner="xqa")
-    return lambda q, k, v: decode(q, (k, v), workspace, *tables, **options)
+    decode, scratch = library.xqa_batch_decode_with_kv_cache, workspace(device, owner="xqa")
+    return lambda q, k, v: decode(q, (k, v), scratch, *tables, **options)
 
 
 def fa4(flash_attn: Any, device: torch.device, problem: Attention) -> Call:
     options = {
         "cu_seqlens_q": indptr(problem.q_lens, device),
+        "causal": problem.mask == "causal",
         "max_seqlen_q": max(problem.q_lens),
         "max_seqlen_k": max(problem.kv_lens),
         "window_size": (problem.window, None),
@@ -95,7 +96,7 @@ def fa4(flash_attn: Any, device: torch.device, problem: Attention) -> Call:
         options |= {"page_table": problem.block_table(device), "seqused_k": int32(problem.kv_lens, device)}
     else:
         options |= {"cu_seqlens_k": indptr(problem.kv_lens, device)}
-    return lambda q, k, v: flash_attn.flash_attn_varlen_func(q, k, v, causal=True, **options)[0]
+    return lambda q, k, v: flash_attn.flash_attn_varlen_func(q, k, v, **options)[0]
 
 
 def cudnn(device: torch.device, problem: Attention) -> Call:
@@ -127,6 +128,6 @@ def _plan_options(problem: Attention) -> dict[str, Any]:
 
 
 @cache
-def _workspace(device: torch.device, owner: str = "wrappers") -> torch.Tensor:
+def workspace(device: torch.device, owner: str = "wrappers") -> torch.Tensor:
     """Only FlashInfer needs it large. XQA has its own, because its semaphores must stay zero between calls."""
     return torch.zeros(512 << 20 if device.type == "cuda" else 1 << 10, dtype=torch.uint8, device=device)

@@ -169,6 +169,7 @@ def _describe(measured: Measurement, card: str) -> str:
     cells += [f"{label} {why.reason}" for label, why in measured.untimed.items()]
     ratio = f"{result.ratio:5.2f}x" if result.ratio else "-"
     lines = [f"{result.row:36} {ratio:>6}  {' | '.join(cells)}  [{', '.join(measured.kernels)}]"]
+    lines += [f"    peak MiB: {measured.peak_memory}"] if measured.peak_bytes else []
     lines += [
         textwrap.indent(f"{label}: {why.detail}", "    ") for label, why in measured.untimed.items() if why.detail
     ]

@@ -12,6 +12,7 @@ import fi_core
 _MODULES = {  # by distribution
     "fi-core": "fi_core",
     "fi-attention": "fi_attention",
+    "fi-dllm": "fi_dllm",
     "torch": "torch",
     "triton": "triton",
     "nvidia-cutlass-dsl": "cutlass",

@@ -33,14 +33,19 @@ class Measurement:
     times_us: Mapping[str, float]
     untimed: Mapping[str, Untimed]
     kernels: tuple[str, ...]
+    peak_bytes: Mapping[str, int]  # of what a plan keeps and a call allocates, its output included
 
     @property
     def ours_us(self) -> float | None:
         return self.times_us.get(OURS)
 
     @property
+    def peak_memory(self) -> str:
+        return ", ".join(f"{label} {size / 2**20:.0f}" for label, size in self.peak_bytes.items())
+
+    @property
     def fastest_peer(self) -> str | None:
-        peers = [label for label in self.times_us if label != OURS]
+        peers = [label for label in self.times_us if label != OURS and not label.startswith("(")]
         return min(peers, key=self.times_us.__getitem__, default=None)
 
 
@@ -65,14 +70,21 @@ def measure(row: Row, device: torch.device, skip: Callable[[str], object] = lamb
     timers: dict[str, Timer] = {}
     untimed = {peer: Untimed("skipped") for peer in row.peers if skip(peer)}
     kernels: dict[str, None] = {}
+    peak_bytes: dict[str, int] = {}
     for label, setup in {OURS: row.ours, **row.peers}.items():
         if label in untimed:
             continue
         blame: Literal["failed", "wrong"] = "failed"
         try:
+            weighed = in_graph and label in row.memory_of
+            before = torch.cuda.memory_allocated(device) if weighed else 0
             call = setup(device)
+            if weighed:
+                torch.cuda.reset_peak_memory_stats(device)
             with fi_core.record_specs() as specs:
                 call(*sets[-1])  # not the checked set, whose answer must not be lying in recycled memory
+            if weighed:
+                peak_bytes[label] = torch.cuda.max_memory_allocated(device) - before
             kernels |= dict.fromkeys(spec.name for spec in specs)
             timer = GraphTimer(call, sets) if in_graph else HostTimer(call, sets)
             for tensor, source in zip(sets[0], original, strict=True):
@@ -88,7 +100,7 @@ def measure(row: Row, device: torch.device, skip: Callable[[str], object] = lamb
             else:
                 summary = textwrap.shorten(f"{type(error).__name__}: {error}", 160)
                 untimed[label] = Untimed("absent" if isinstance(error, ModuleNotFoundError) else blame, summary)
-    return Measurement(row, time_in_turns(timers), untimed, tuple(kernels))
+    return Measurement(row, time_in_turns(timers), untimed, tuple(kernels), peak_bytes)
 
 
 def _sets_to_overflow_l2(row: Row, inputs: Inputs) -> int:

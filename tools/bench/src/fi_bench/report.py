@@ -6,7 +6,7 @@ from fi_bench.groups import NAMES
 from fi_bench.measure import MAX_SETS, ROTATED_BYTES
 from fi_bench.results import Record, Result, by_group, mean_ratio
 from fi_bench.row import CEILINGS
-from fi_bench.timers import HOST_BATCH, ROUNDS
+from fi_bench.timers import HOST_BATCH, ROUNDS, SLOW_ROUNDS, SLOW_US
 
 _CEILINGS = "; ".join(
     f"{card.upper()} {bandwidth / 1e12:.1f} TB/s and {flop_rate / 1e12:.0f} TFLOP/s"
@@ -20,7 +20,7 @@ _INTRODUCTION = """\
 
 Times are microseconds per call. A ratio is the fastest peer's time over ours, so above 1 we are faster.
 `fi` is FlashInfer (`fa2`, `fa3`, `xqa` and `cascade` are its routes), `fa4` is FlashAttention-4, and `cudnn` is cuDNN
-through PyTorch."""
+through PyTorch. `flex` is FlexAttention, compiled for the row's shape, and `causal` is our own causal attention."""
 
 _METHOD = f"""\
 ## Method
@@ -36,6 +36,10 @@ _METHOD = f"""\
 - GPU time is the median of {ROUNDS} replays of a CUDA graph. The graph rotates through {ROTATED_BYTES // 10**6} MB of inputs, so that
   L2 is cold. It takes at most {MAX_SETS} sets, so the inputs of the one-token `norm` rows stay in L2.
 - Contenders take turns in shuffled order, because a card at its power limit slows as it works.
+  One that needs over {SLOW_US // 1000} ms a call is replayed only {SLOW_ROUNDS} times.
+- In `dllm-variants`, `fi-cascade` takes one block at a time: attention over the block, over its prefix, and a merge.
+  Peak memory is what a contender's plan keeps and its call allocates, the output included. It leaves out the inputs,
+  FlashInfer's workspace, and the mask of one byte for each query and key from which `fi-custom-mask` is planned.
 - `host` rows are the CPU time of an eager call: the best of {ROUNDS} batches of {HOST_BATCH} calls.
 - The floor is the time that the row's bytes or its FLOPs need, whichever is longer, at rates that tuned code sustains
   ({_CEILINGS}). A perfect stream can beat it slightly.
@@ -81,6 +85,8 @@ def _card_sections(record: Record, chart: Path) -> list[str]:
     for group, results in by_group(record.results.values()).items():
         lines = [_table_line(result, record.untimed.get(result.row, "")) for result in results]
         sections += [f"### {group}", f"{mean_ratio(results).capitalize()}.", "\n".join(header + lines)]
+        if memory := [f"| {x.row} | {record.peak_mib[x.row]} |" for x in results if record.peak_mib.get(x.row)]:
+            sections.append("\n".join(["| row | peak memory in MiB |", "|---|---|", *memory]))
     return sections + ([record.notes] if record.notes else [])
 
 

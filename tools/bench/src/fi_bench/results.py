@@ -55,6 +55,7 @@ class Record:
     versions: dict[str, str] = field(default_factory=dict)
     results: dict[str, Result] = field(default_factory=dict)
     untimed: dict[str, str] = field(default_factory=dict)
+    peak_mib: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def load(cls, folder: Path, card: str) -> Self:
@@ -63,6 +64,7 @@ class Record:
         if record._path("csv").exists():
             about = json.loads(record._path("json").read_text())
             record.full_name, record.versions, record.untimed = about["card"], about["versions"], about["untimed"]
+            record.peak_mib = about.get("peak_mib", {})
             with record._path("csv").open(newline="") as file:
                 _, *lines = csv.reader(file)
             for group, row, floor, ours, peer, peer_us in lines:
@@ -78,13 +80,14 @@ class Record:
         name = measured.row.name
         self.results[name] = Result.of(measured, self.card)
         self.untimed[name] = ", ".join(f"{label} {why.reason}" for label, why in measured.untimed.items())
+        self.peak_mib[name] = measured.peak_memory
 
     def save(self, order: Sequence[str]) -> None:
         """Writes the rows in `order`, then any that it does not name."""
         names = [name for name in dict.fromkeys([*order, *self.results]) if name in self.results]
-        untimed = {name: self.untimed[name] for name in names if self.untimed.get(name)}
+        untimed, peak_mib = ({name: x[name] for name in names if x.get(name)} for x in (self.untimed, self.peak_mib))
         self.folder.mkdir(parents=True, exist_ok=True)
-        about = {"card": self.full_name, "versions": self.versions, "untimed": untimed}
+        about = {"card": self.full_name, "versions": self.versions, "untimed": untimed, "peak_mib": peak_mib}
         self._path("json").write_text(json.dumps(about, indent=2) + "\n")
         with self._path("csv").open("w", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")

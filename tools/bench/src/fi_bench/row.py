@@ -24,7 +24,8 @@ class Row:
 
     `ours` and each peer do their untimed set-up and return the call to time, which takes one set of inputs.
     `expect` takes a set too, and returns a check that raises AssertionError on a wrong output for it.
-    `expect_of_peer` replaces it for a peer that computes in a lower precision.
+    `expect_of_peer` replaces it for a peer that computes in a lower precision, or something else.
+    A peer whose label is in parentheses is a yardstick: it is timed and printed, but is never the fastest peer.
     """
 
     group: str
@@ -37,6 +38,7 @@ class Row:
     nbytes: float = 0
     flops: float = 0
     host_time: bool = False
+    memory_of: tuple[str, ...] = ()  # the contenders whose peak memory is reported
 
     def floor_us(self, card: str) -> float:
         """The time that memory or the tensor cores need, whichever is longer; 0 on a card of unknown speed."""

@@ -11,6 +11,7 @@ import torch
 from fi_bench.row import Call, Inputs
 
 ROUNDS = 15
+SLOW_US, SLOW_ROUNDS = 5000, 3  # so long a call varies little, and more samples would only cost seconds
 HOST_BATCH = 200  # few enough launches to fit the driver's queue, so that the CPU never waits for the GPU
 
 
@@ -73,5 +74,6 @@ def time_in_turns(timers: Mapping[str, Timer]) -> dict[str, float]:
     rng = random.Random(0)
     for _ in range(ROUNDS):
         for label in rng.sample(list(timers), len(timers)):
-            samples[label].append(timers[label].sample_us())
+            if len(samples[label]) < SLOW_ROUNDS or min(samples[label]) < SLOW_US:
+                samples[label].append(timers[label].sample_us())
     return {label: timer.summarise(samples[label]) for label, timer in timers.items()}
