@@ -7,6 +7,7 @@ from torch.distributions import Categorical
 import fi_core
 from fi_core.testing import assert_matches
 from fi_dllm import Proposal, Rule, accept, denoise_step, propose
+from test_docs import run_examples
 from views import assert_margin_untouched, sixteen_bit, view_in_nans
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")  # the interpreter, on -inf and NaN
@@ -296,3 +297,8 @@ def test_mistakes_are_refused(changes, error, complaint):
 def test_bad_rules_are_refused(make, value, error):
     with pytest.raises(error, match="but must be"):
         make(value)
+
+
+def test_the_manuals_examples_finish_their_blocks():
+    names = run_examples("docs/denoise.md")
+    assert names["done"].all() and (names["tokens"] != names["mask_id"]).all()

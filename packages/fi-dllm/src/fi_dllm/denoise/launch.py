@@ -109,7 +109,7 @@ def _choose(call: _Call) -> _Kernels:
 @functools.cache
 def _choose_accept(arch: int, positions: int, by_entropy: bool, tokens: torch.dtype, candidates: torch.dtype) -> Spec:
     arguments = dict(tokens=_optional(tokens, 2), **_proposal(candidates), mask_id="int32", **_RULE)
-    constants, warps = dict(POSITIONS=positions, BY_ENTROPY=by_entropy), 1 if positions <= 32 else 8
+    constants, warps = dict(POSITIONS=positions, BY_ENTROPY=by_entropy), ceil_div(positions, 32)
     return Spec(f"{_KERNELS}.accept:accept", arch, arguments, constants, dict(num_warps=warps))
 
 

@@ -80,7 +80,7 @@ def accept(
         rank, total = tl.zeros((POSITIONS,), tl.int32), tl.zeros((POSITIONS,), tl.float32)
         for other in range(0, block, POSITIONS):
             rivals, _rivals = _read(inputs, mask_id, other + steps, BY_ENTROPY)
-            count, scores = standing(these, rivals, 0 if POSITIONS <= 32 else 1)
+            count, scores = standing(these, rivals, 0)
             rank, total = rank + count, total + scores
         cuts = tl.where(is_chosen(these, rank, total, at_least, limit, BY_ENTROPY), tl.minimum(cuts, these.keys), cuts)
 
