@@ -128,7 +128,8 @@ def attention(
         raise ValueError(f"soft_cap is {soft_cap}, but must be positive and finite, or None")
     if sinks is not None:
         check_shape("sinks", sinks, (torch.float32,), (heads,))
-    device_scale = device_out_scale = None
+    device_scale: Tensor | None = None
+    device_out_scale: Tensor | None = None
     if scale is None:
         scale = size**-0.5
     elif type(scale) is not float and isinstance(scale, Tensor):  # the first test is the quicker

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fi_attention.gqa import specs
-from fi_attention.gqa.kernels.work import RECORD_WORDS
+from fi_attention.gqa.kernels.work import PARCEL_COLUMNS, PARCEL_WORDS, RECORD_WORDS
 from fi_core import Card, Gpu, Spec
 
 _LOG2_E = math.log2(math.e)
@@ -41,7 +41,9 @@ def _describe(
         return layer, None
     rows = 8 if tokens * layer.full_group <= 8 * requests else specs.FEW_ROWS
     spec, blocks = specs.hopper_decode(layer, rows), max(card.sm_count // heads, 1)
-    return layer, _Decode(spec, (heads, blocks, 1), 2 * blocks * heads * rows * layer.partial_width) if spec else None
+    return layer, _Decode(
+        spec, (heads, blocks, 1), blocks * heads * rows * v_size // PARCEL_COLUMNS * PARCEL_WORDS
+    ) if spec else None
 
 
 def attention(
@@ -100,12 +102,15 @@ def attention(
 
     tokens, heads = q_shape[0], q_shape[1] // layer.group
     section = specs.largest_divisor(heads, _SECTION_HEADS)
-    may_split = (v_shape[0] if page_ids is None else page_ids.shape[-1] * v_shape[1]) > _NEVER_SPLIT_KEYS
+    keys = v_shape[0] if page_ids is None else page_ids.shape[-1] * v_shape[1]
 
     def run(kernels: specs.Planned) -> bool:
         slots = min(4 * kernels.workers, _MAX_PARTIAL_BYTES // (4 * kernels.rows * layer.partial_width)) // heads
-        slots *= may_split and not batch_invariant
-        pieces = tokens // (kernels.rows // layer.group) + requests + 1 + slots
+        tiles = tokens // (kernels.rows // layer.group)
+        # Whole prompts that give each worker about two tiles balance as they are.
+        if batch_invariant or keys <= _NEVER_SPLIT_KEYS or (keys <= tokens and tiles * heads >= 1.9 * kernels.workers):
+            slots = 0
+        pieces = tiles + requests + 1 + slots
         plan = q.new_empty((1 + pieces + slots // 2, RECORD_WORDS), dtype=torch.int32)
         partials = q.new_empty((slots, heads, kernels.rows, layer.partial_width), dtype=torch.float32)
         gpu.launch(
@@ -122,14 +127,15 @@ def attention(
         elif not gpu.try_launch(kernels.attend, (min(kernels.workers, pieces * heads), 1, 1), *arguments):
             return False
         if slots > 1:
-            gpu.launch(kernels.merge, (4 * gpu.card.sm_count, 1, 1), plan, partials, out, lse)
+            gpu.launch(kernels.merge, (3 * gpu.card.sm_count, 1, 1), plan, partials, out, lse)
         return True
 
     # The Hopper kernel scales scores after taking their maximum, and its copy engine needs a cache that exists.
-    hopper = specs.hopper_prefill(layer) if scale > 1e-30 and v_shape[0] else None
+    mean_rows = math.inf if batch_invariant else tokens * layer.full_group / max(requests, 1)
+    hopper = (
+        specs.hopper_prefill(layer, q_indptr is None and mean_rows <= specs.TEAM_ROWS)
+        if scale > 1e-30 and v_shape[0]
+        else None
+    )
     if not (hopper and gpu.has(hopper.attend) and run(hopper)):
-        run(
-            specs.general(
-                layer, few_rows=not batch_invariant and tokens * layer.full_group <= specs.FEW_ROWS * requests
-            )
-        )
+        run(specs.general(layer, few_rows=mean_rows <= specs.FEW_ROWS))

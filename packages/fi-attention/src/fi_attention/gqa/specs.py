@@ -16,8 +16,7 @@ _BATCH = "kv_indptr page_ids last_page_len kv_lens"
 _SCORING = "sinks device_scale device_out_scale"
 _PLANNED = f"q k v page_ids mask_bits {_SCORING} out lse plan partials errors scale out_scale soft_cap block section"
 FEW_ROWS = 16
-SHARE = 0.4375
-LR = 88
+TEAM_ROWS = 64  # of one warpgroup of the Hopper kernel
 
 
 class _HopperTiles(NamedTuple):
@@ -143,18 +142,16 @@ def _planned(layer: Layer, attend: Spec, rows: int, keys: int, blocks_per_sm: in
             TILE_TOKENS=rows // layer.group,
             TILE_KEYS=keys,
             ALIGNMENT=math.gcd(layer.page_size or 1, keys),
-            SHARING_WORKERS=SHARE if attend.compiler == "cute" else 1.0,
+            TWO_QUEUES=int(attend.compiler == "cute"),
         ),
     )
     columns = next_power_of_2(layer.v_size)
-    # Few rows come in many parts, and many rows in few.
-    merge_rows = 1 if rows == FEW_ROWS else 8
     merge = Spec(
         f"{_KERNELS}.general.merge:merge_splits",
         layer.card.arch,
         _arguments(layer, "plan partials out lse"),
-        dict(GROUP=layer.group, ROWS=merge_rows, PARTS=min(4096 // columns, 32) // merge_rows, COLUMNS=columns),
-        dict(maxnreg=128),  # left to itself, the assembler spills to fit more blocks
+        dict(GROUP=layer.group, LOADS=min(4096 // columns, 32), COLUMNS=columns),
+        dict(maxnreg=168),  # left to itself, the assembler spills to fit more blocks
     )
     return Planned(plan, attend, merge, rows, blocks_per_sm * layer.card.sm_count)
 
@@ -177,15 +174,18 @@ def general(layer: Layer, few_rows: bool) -> Planned:
 
 
 @functools.cache
-def hopper_prefill(layer: Layer) -> Planned | None:
+def hopper_prefill(layer: Layer, one_team: bool) -> Planned | None:
     tiles = _HOPPER_TILES.get((layer.qk_size, layer.v_size))
     if layer.card.arch != 90 or tiles is None:
         return None
     if layer.kv.itemsize == 1:
         # The loaders hold a tile of FP8 in their registers.
-        tiles = tiles._replace(rows=128, keys=128 if layer.qk_size <= 128 else 64, loader_registers=LR)
+        tiles = tiles._replace(rows=128, keys=128 if layer.qk_size <= 128 else 64, loader_registers=88)
     elif (layer.page_size or 8) % 8:
         tiles = tiles._replace(rows=128, loader_registers=40)  # a third warpgroup leaves too few to gather small pages
+    if one_team:
+        spare = layer.card.shared_bytes - 1024 - 2 * tiles.q_stages * TEAM_ROWS * layer.qk_size
+        tiles = tiles._replace(rows=TEAM_ROWS, kv_stages=spare // (2 * tiles.keys * (layer.qk_size + layer.v_size)))
     attend = Spec(
         f"{_KERNELS}.hopper.prefill:PrefillAttention",
         layer.card.arch,
@@ -210,13 +210,6 @@ def hopper_decode(layer: Layer, rows: int) -> Spec | None:
         f"{_KERNELS}.decode.kernel:DecodeAttention",
         layer.card.arch,
         _arguments(layer, f"{tensors} errors scale out_scale soft_cap stamp block window requests"),
-        dict(
-            group=layer.full_group,
-            rows=rows,
-            warps=12 if rows * size <= 1024 else 8,
-            step=step,
-            least_steps=4,
-            parts_at_once=min((1024 if rows * size <= 1024 else 2048) // size, 16),
-        ),
+        dict(group=layer.full_group, rows=rows, step=step),
         compiler="cute",
     )

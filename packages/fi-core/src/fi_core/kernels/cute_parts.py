@@ -189,6 +189,12 @@ def load_or_zero(address, present, count=4):
     return cute.arch.inline_ptx(text, write_only_types=[Int32] * count, read_only_args=[address, present])
 
 
+def prefetch_row(address, size, predicate=None):
+    """Start bringing `size` bytes into L2. This changes no result, so it may come before the wait for inputs."""
+    for offset in range(0, size, 128):
+        cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address + offset], predicate=predicate)
+
+
 def load_shared(address):
     instruction = f"ld.shared.v4.b32 {_registers('w', 0, 4)}, [{{$r0}}];"
     return cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 4, read_only_args=[address])

@@ -6,6 +6,8 @@ MAX_KEYS = 2**30  # of one request
 MAX_POSITION = 2**29  # of a block mask's offsets and size, so that their sums with a length fit 32 bits
 # A partial result is a row of fp32 values, then its log-sum-exp, padded so that rows start on 32-byte sectors.
 PARTIAL_PADDING = 8
+# The decoding kernel passes partial results on in parcels of this many columns, which take this many words.
+PARCEL_COLUMNS, PARCEL_WORDS = 64, 136
 # A plan is a table of records: a header, the pieces in the order to run them, and from the far end back the merges.
 RECORD_WORDS = 16
 UNSPLIT = -1

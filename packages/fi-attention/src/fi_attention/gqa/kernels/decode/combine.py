@@ -10,14 +10,16 @@ import math
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from fi_attention.gqa.kernels.cute_rows import choose, close_row, exp2, finite_or_zero, place_of
 from fi_attention.gqa.kernels.decode.post import Post
-from fi_attention.gqa.kernels.work import PARTIAL_PADDING
+from fi_attention.gqa.kernels.work import PARCEL_COLUMNS, PARCEL_WORDS, PARTIAL_PADDING
 from fi_core.kernels.cute_parts import compute, copy_converted
 
-FEW_PARTS = 2
+WARPS = 8  # of a block
+MOST_PARTS = 16  # that a warp loads at once
+TEAM = MOST_PARTS + 1  # in a long run of blocks, the last of each team merges its team first
 # A note on a run holds its request, that request's place on the line, and the run's last warp.
 REQUEST, NO_RUN = 0, -1
 
@@ -50,20 +52,17 @@ class Combine:
         self.head, self.block, _ = cute.arch.block_idx()
         heads, blocks, _ = cute.arch.grid_dim()
 
-        # Both are (value, row, part). Tails come first in `local`, then heads.
-        layout = cute.make_layout((self.size + PARTIAL_PADDING, config.rows, 2 * config.warps))
+        # (value, row, part): tails come first, then heads.
+        layout = cute.make_layout((self.size + PARTIAL_PADDING, config.rows, 2 * WARPS))
         self.local = allocator.allocate_tensor(Float32, layout, 16)
-        layout = cute.make_layout((2 * (self.size + PARTIAL_PADDING), config.rows, heads, blocks))
+        self.parcels = self.size // PARCEL_COLUMNS  # of a row
+        layout = cute.make_layout((PARCEL_WORDS, self.parcels * config.rows, heads, blocks))
         self.posted = cute.make_tensor(partials.iterator, layout)[None, None, self.head, None]
         # A note for the run that each warp's head ends, and one for the run that leaves the block.
-        self.notes = allocator.allocate_tensor(Int32, cute.make_layout((3, config.warps + 1)), 4)
-        self.notes[REQUEST, cutlass.min(self.lane, config.warps)] = Int32(NO_RUN)
+        self.notes = allocator.allocate_tensor(Int32, cute.make_layout((3, WARPS + 1)), 4)
+        self.notes[REQUEST, cutlass.min(self.lane, WARPS)] = Int32(NO_RUN)
         cute.arch.sync_threads()
-
-        self.columns = self.size // 32  # of a row, for each lane
-        self.sums = cute.make_rmem_tensor(self.columns, Float32)
-        self.post = Post(stamp, self.columns)
-        self.at_once = config.parts_at_once
+        self.sums, self.post = cute.make_rmem_tensor(2, Float32), Post(stamp)
 
     def note(self, run, request, position):
         for word, value in enumerate((request, position, self.warp)):
@@ -79,8 +78,8 @@ class Combine:
         if closes & ~opens:
             self.note(self.warp, request, position)
         if ~closes & (share.end == share.block_end):
-            self.note(self.config.warps, request, position)
-        partial = self.local[None, None, self.warp + self.config.warps * Int32(closes)]
+            self.note(WARPS, request, position)
+        partial = self.local[None, None, self.warp + WARPS * Int32(closes)]
         for tile in cutlass.range_constexpr(self.config.rows // 8):
             for pair in cutlass.range_constexpr(2):
                 row, values = 8 * tile + 2 * (self.lane & 3) + pair, result.values[pair, None, None, tile]
@@ -104,88 +103,89 @@ class Combine:
         for chunk in range(chunks):
             copy_converted(values[None, chunk], cute.local_tile(row, (run,), (8 * chunk + (self.lane >> 2),)))
 
-    def own_columns(self, row):
-        return cute.local_tile(row, (self.columns,), (self.lane,))
+    def row_of(self, job):
+        return Int32(Uint32(job) // self.parcels)
+
+    def own_columns(self, row, job):
+        return cute.local_tile(row, (2,), (32 * (job & self.parcels - 1) + self.lane,))
 
     @cute.jit
     def merge_all(self, share):
-        """Warps take rows of runs in turn, from the last run to the first: later blocks are waiting for the last."""
-        run, row = self.job(self.lane)
-        jobs = cute.arch.vote_ballot_sync((run >= 0) & (row < self.row_count) & self.has_run(run))
-        while jobs != 0:
-            lowest = Int32(cute.arch.popc(~jobs & (jobs - 1)))
-            self.merge(share, *self.job(lowest))
-            jobs &= jobs - 1
-
-    def job(self, turn):
-        index = Uint32(self.warp + self.config.warps * turn)
-        return self.config.warps - Int32(index // self.config.rows), Int32(index % self.config.rows)
-
-    def has_run(self, run):
-        return self.notes[REQUEST, cutlass.max(run, 0)] != NO_RUN
+        """A job is one parcel of a run. Warps take them in turn, from the last run, for which later blocks wait."""
+        job, jobs = self.warp, self.row_count * self.parcels
+        has_run = self.notes[REQUEST, cutlass.min(self.lane, WARPS)] != NO_RUN
+        runs = Int32(cute.arch.vote_ballot_sync(has_run & (self.lane <= WARPS)))
+        while runs != 0:
+            run = compute("bfind.u32", runs)
+            while job < jobs:
+                self.merge(share, run, job)
+                job += WARPS
+            runs, job = runs ^ 1 << run, job - jobs
 
     @cute.jit
-    def merge(self, share, run, row):
+    def merge(self, share, run, job):
         request, position, last_warp = map(cute.arch.make_warp_uniform, (self.notes[word, run] for word in range(3)))
-        leaves_block = run == self.config.warps
+        leaves_block = run == WARPS
         first_warp = Int32(Uint32(cutlass.max(position - share.block_begin, 0)) // Uint32(share.size))
-        last_part = last_warp + self.config.warps * Int32(~leaves_block)
+        count, last_part = last_warp - first_warp + 1, last_warp + WARPS * Int32(~leaves_block)
         self.sums.fill(0.0)
-        peak, total = self.absorb_local(row, first_warp, last_warp - first_warp + 1, last_part)
+        peak, total = Float32(0.0), Float32(0.0)
+        if count > 2:
+            peak, total = self.absorb_local(WARPS, job, first_warp, count, last_part)
+        else:
+            peak, total = self.absorb_local(2, job, first_warp, count, last_part)
 
-        # In a long run of blocks, the last of each team merges its team first.
-        team, first_block = self.at_once + 1, Int32(Uint32(position) // Uint32(share.block_size))
+        first_block = Int32(Uint32(position) // Uint32(share.block_size))
         earlier = Uint32(self.block - first_block)
-        teams, teammates = Int32(earlier // team), Int32(earlier % team)
-        first, stride, next_team = self.block - teammates, Int32(1), first_block + team - 1
-        count = teammates if ~leaves_block | (teammates == team - 1) else Int32(0)
-        teams = Int32(0) if leaves_block else teams
-        while count + teams > 0:
-            if count > FEW_PARTS:
-                peak, total = self.absorb_posted(self.at_once, row, first, stride, count, peak, total)
+        teams, teammates = Int32(earlier // TEAM), Int32(earlier % TEAM)
+        first, stride = self.block - teammates, Int32(1)
+        count = teammates if ~leaves_block | (teammates == TEAM - 1) else Int32(0)
+        for _ in cutlass.range(2 if ~leaves_block & (teams > 0) else 1, unroll=1):
+            # Spare loads cost as much time as any, so there are three sizes.
+            if count > 8:
+                peak, total = self.absorb_posted(MOST_PARTS, job, first, stride, count, peak, total)
+            elif count > 2:
+                peak, total = self.absorb_posted(8, job, first, stride, count, peak, total)
             elif count > 0:
-                peak, total = self.absorb_posted(FEW_PARTS, row, first, stride, count, peak, total)
-            first, stride, count = next_team, Int32(team), cutlass.min(teams, self.at_once)
-            next_team, teams = next_team + team * count, teams - count
+                peak, total = self.absorb_posted(2, job, first, stride, count, peak, total)
+            first, stride, count = first_block + TEAM - 1, Int32(TEAM), teams
 
         log_sum, factor = close_row(peak, total)
         self.sums.store(self.sums.load() * factor)
         if leaves_block:
-            self.post.send(self.address_of(row, self.block), self.sums, log_sum)
+            self.post.send(self.parcel_of(job, self.block), self.sums, log_sum)
         else:
-            copy_converted(self.sums, self.own_columns(self.out[*self.place_of(row, request), None]))
-            self.store_log_sum(self.place_of(row, request), log_sum)
+            place = self.place_of(self.row_of(job), request)
+            copy_converted(self.sums, self.own_columns(self.out[*place, None], job))
+            self.store_log_sum(place, log_sum)
 
-    def address_of(self, row, block):
-        return self.posted[None, row, block].iterator.toint()
+    def parcel_of(self, job, block):
+        return self.posted[None, job, block].iterator.toint()
 
-    def absorb_local(self, row, first, count, last):
-        """The `count` parts from `first` on, except that the final one is `last`."""
-
-        def part(index):
-            return self.local[None, row, Int32(cutlass.select_(index < count - 1, first + index, last))]
-
-        values = cute.make_rmem_tensor((self.columns, self.config.warps), Float32)
-        for index in range(self.config.warps):
-            cute.autovec_copy(self.own_columns(part(index)), values[None, index])
-        return self.absorb(values, part(self.lane & 15)[self.size], count, -math.inf, 0.0)
-
-    def absorb_posted(self, most, row, first, stride, count, peak, total):
-        """Every `stride`-th block's part from `first` on. Spare loads repeat the last."""
+    def absorb_local(self, most, job, first, count, last):
+        """The `count` parts from `first` on, except that the final one is `last`. Spare loads repeat it."""
 
         def part(index):
-            return self.address_of(row, first + stride * cutlass.min(index, count - 1))
+            return self.local[None, self.row_of(job), Int32(cutlass.select_(index < count - 1, first + index, last))]
 
-        values = cute.make_rmem_tensor((self.columns, most), Float32)
-        log_sum = self.post.receive(part, part(self.lane & 15), values)
-        peak, total = self.absorb(values, log_sum, count, peak, total)
+        values = cute.make_rmem_tensor((2, most), Float32)
         for index in range(most):
-            self.post.wipe(part(index))
-        return peak, total
+            cute.autovec_copy(self.own_columns(part(index), job), values[None, index])
+        return self.absorb(values, part(self.lane)[self.size], count, -math.inf, 0.0)
+
+    def absorb_posted(self, most, job, first, stride, count, peak, total):
+        """Every `stride`-th block's part from `first` on. Spare loads repeat the last."""
+        start, distance = self.parcel_of(job, first), Uint32(4 * stride * self.posted.stride[2])
+
+        def part(index):
+            return start + Int64(Uint32(cutlass.min(index, count - 1)) * distance)
+
+        values = cute.make_rmem_tensor((2, most), Float32)
+        return self.absorb(values, self.post.receive(part, part(self.lane), values), count, peak, total)
 
     def absorb(self, values, log_sum, count, peak, total):
-        """Add the first `count` parts of `values` to the sums. Lanes `i` and `i + 16` have the `log_sum` of part `i`."""
-        log_sum = choose(self.lane & 15 < count, log_sum, -math.inf)
+        """Add the first `count` parts of `values` to the sums. Lane `i` has the `log_sum` of part `i`."""
+        log_sum = choose(self.lane < count, log_sum, -math.inf)
         new_peak = cute.arch.fmax(Float32(peak), warp_maximum(log_sum))
         weight, decay = exp2(log_sum - finite_or_zero(new_peak)), exp2(peak - finite_or_zero(new_peak))
         sums, total = self.sums.load() * decay, total * decay

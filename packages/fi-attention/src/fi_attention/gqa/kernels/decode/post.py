@@ -16,43 +16,36 @@ def _run(instructions, **operands):
 
 
 class Post:
-    """A row has `columns` values for each lane, and then its log-sum-exp. Rows are named by their address."""
+    """A parcel, named by its address, holds two values of a row for each lane, and then the row's log-sum-exp."""
 
-    def __init__(self, stamp, columns):
-        self.stamp, self.pairs, self.lane = stamp, range(columns // 2), cute.arch.lane_idx()
+    def __init__(self, stamp):
+        self.stamp, self.own, self.last = stamp, 16 * cute.arch.lane_idx(), 16 * 32
 
-    def pair_at(self, row, pair):
-        return row + 16 * (32 * pair + self.lane)
-
-    def log_sum_at(self, row):
-        return row + 16 * 32 * len(self.pairs)
-
-    def send(self, row, values, log_sum):
-        for pair in self.pairs:
-            _run(_SEND, read_only_args=[self.pair_at(row, pair), values[2 * pair], values[2 * pair + 1], self.stamp])
-        _run(_SEND, read_only_args=[self.log_sum_at(row), log_sum, log_sum, self.stamp])
+    def send(self, parcel, values, log_sum):
+        _run(_SEND, read_only_args=[parcel + self.own, values[0], values[1], self.stamp])
+        _run(_SEND, read_only_args=[parcel + self.last, log_sum, log_sum, self.stamp])
 
     def look(self, address):
         low, high, stamp = _run(_RECEIVE, write_only_types=[Float32, Float32, Int64], read_only_args=[address])
         return low, high, stamp == self.stamp
 
-    def look_at_all(self, row_of, own_row, values):
-        log_sum, _, arrived = self.look(self.log_sum_at(own_row))
+    def look_at_all(self, parcel_of, own_parcel, values):
+        log_sum, _, arrived = self.look(own_parcel + self.last)
         for index in range(values.shape[1]):
-            row = row_of(index)
-            for pair in self.pairs:
-                values[2 * pair, index], values[2 * pair + 1, index], is_there = self.look(self.pair_at(row, pair))
-                arrived &= is_there
+            values[0, index], values[1, index], is_there = self.look(parcel_of(index) + self.own)
+            arrived &= is_there
         return log_sum, cute.arch.vote_all_sync(arrived)
 
     @cute.jit
-    def receive(self, row_of: cutlass.Constexpr, own_row, values):
-        """Wait for the row of each part of `values`. Returns the log-sum-exp of the lane's `own_row` among them."""
+    def receive(self, parcel_of: cutlass.Constexpr, own_parcel, values):
+        """Wait for a parcel for each part of `values`. Returns the log-sum-exp in the lane's `own_parcel` among them."""
         log_sum, arrived = Float32(0.0), Boolean(False)
         while ~arrived:
-            log_sum, arrived = self.look_at_all(row_of, own_row, values)
+            log_sum, arrived = self.look_at_all(parcel_of, own_parcel, values)
+        self.wipe(own_parcel + self.last)
+        for index in cutlass.range_constexpr(values.shape[1]):
+            self.wipe(parcel_of(index) + self.own)
         return log_sum
 
-    def wipe(self, row):
-        for address in (*(self.pair_at(row, pair) for pair in self.pairs), self.log_sum_at(row)):
-            cute.arch.inline_ptx("st.global.b64 [{$r0} + 8], {$r1};", read_only_args=[address, ~self.stamp])
+    def wipe(self, address):
+        cute.arch.inline_ptx("st.global.b64 [{$r0} + 8], {$r1};", read_only_args=[address, ~self.stamp])

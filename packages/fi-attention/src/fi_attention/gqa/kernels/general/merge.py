@@ -9,15 +9,24 @@ from fi_core.kernels.parts import at, wait_for_inputs
 
 
 @triton.jit
-def merge_splits(
-    plan, partials, out, lse, GROUP: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr
-):
+def merge_splits(plan, partials, out, lse, GROUP: tl.constexpr, LOADS: tl.constexpr, COLUMNS: tl.constexpr):
+    """A block loads `LOADS` partial rows at a time. Few merges come in many parts, and many in few."""
+    wait_for_inputs()
+    merges = Header(*read_record(plan, 0, 6)).merges
+    if merges * partials.shape[1] * partials.shape[2] <= 4 * tl.num_programs(0):
+        _merge(plan, partials, out, lse, merges, GROUP, 2, LOADS // 2, COLUMNS)
+    else:
+        _merge(plan, partials, out, lse, merges, GROUP, 8, LOADS // 8, COLUMNS)
+
+
+@triton.jit
+def _merge(
+    plan, partials, out, lse, merges, GROUP: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr
+):  # fmt: skip
     """Blocks take turns at jobs: `ROWS` rows of one merge, for one head."""
     V_SIZE: tl.constexpr = out.shape[2]
     heads, row_blocks = partials.shape[1], partials.shape[2] // ROWS
     columns = tl.arange(0, COLUMNS)[None, None, :]
-    wait_for_inputs()
-    merges = Header(*read_record(plan, 0, 6)).merges
     for job in tl.range(tl.program_id(0), row_blocks * merges * heads, tl.num_programs(0), num_stages=1):
         head, first_row = job % heads, job // (heads * merges) * ROWS
         merge = Merge(*read_record(plan, plan.shape[0] - 1 - job // heads % merges, 4))

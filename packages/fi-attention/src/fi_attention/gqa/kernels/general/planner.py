@@ -1,7 +1,7 @@
 """Cuts a batch into pieces, from the lengths on the device, for either attention kernel.
 
 A request's queries make tiles. If a few long tiles would leave workers idle, all tiles of the long requests are split
-evenly by keys. Requests are listed longest first, so that short ones fill the end, and each request's pieces stay
+evenly by keys. In each queue, requests are listed longest first, so that short ones fill the end, and each request's pieces stay
 together, so that they share its keys in L2. Every block derives the same totals, then writes its own requests' pieces.
 """
 
@@ -16,7 +16,7 @@ from fi_attention.gqa.kernels.general.sight import find_bits, find_positions, ho
 from fi_attention.gqa.kernels.work import Header, Keys, Merge, Piece, Rule
 from fi_core.kernels.parts import at, report, wait_for_inputs
 
-WIDE, NARROW = tl.constexpr(128), tl.constexpr(32)  # requests at a time: alone, and against every choice
+WIDE, NARROW = tl.constexpr(128), tl.constexpr(8)  # requests at a time: alone, and against every choice
 CHOICES = tl.constexpr(16)
 SMALL_PART = tl.constexpr(0.2)  # of a worker's share: shorter tiles balance well enough as they are
 # Costs, in the time of one key tile.
@@ -97,17 +97,18 @@ def _parts(longest, inverse_limit):
 def _choose_split(problem, total_cost, heads, workers, slots):
     """One over the piece length that ends soonest, among a few around one worker's share. 0 splits nothing."""
     choice = tl.arange(0, CHOICES)
-    limit = tl.maximum(tl.ceil(total_cost * heads / workers * tl.exp2((5 - choice) * 0.2)), 2.0)
+    limit = tl.maximum(tl.ceil(total_cost * heads / workers * tl.exp2((5 - choice) * 0.2)), 1.0)
     inverse_limit = tl.where(choice == 0, 0.0, 1 / limit)
-    pieces = tl.zeros((CHOICES,), tl.float32)
+    pieces = tl.zeros((NARROW, CHOICES), tl.float32)
     partials, largest = pieces, pieces
     for first in tl.range(0, problem.requests + 1, NARROW, num_stages=1):
         found = _describe(problem, first + tl.arange(0, NARROW), False)
         tiles, longest = found.tiles[:, None], tl.where(found.tiles > 0, found.longest, 1)[:, None]
         parts = _parts(longest, inverse_limit[None, :])
-        pieces += tl.sum(tiles * parts, 0)
-        partials += tl.sum(tl.where(parts > 1, tiles * parts, 0), 0)
-        largest = tl.maximum(largest, tl.max(longest / parts + PIECE_COST + PARTIAL_COST * (parts > 1), 0))
+        pieces += tiles * parts
+        partials += tl.where(parts > 1, tiles * parts, 0)
+        largest = tl.maximum(largest, longest / parts + PIECE_COST + PARTIAL_COST * (parts > 1))
+    pieces, partials, largest = tl.sum(pieces, 0), tl.sum(partials, 0), tl.max(largest, 0)
     mean = (total_cost + PIECE_COST * pieces + PARTIAL_COST * partials) / pieces
     waves = pieces * heads / workers
     # Equal pieces waste the rest of their last wave; unequal ones fill it.
@@ -140,10 +141,17 @@ def _write_pieces(problem, found, parts, plan, first_piece, first_merge, first_s
 
 
 @triton.jit
+def _write_header(plan, pieces, streaming, merges, heads, workers):
+    # A little over half of the workers can keep memory busy.
+    sharing = tl.minimum(tl.maximum(workers - streaming * heads, workers * 7 // 16), (pieces - streaming) * heads)
+    write_record(plan, 0, Header(pieces, merges, pieces - streaming, sharing, sharing, workers - sharing), None)
+
+
+@triton.jit
 def plan_pieces(
     cache, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, q_offsets, kv_offsets, mask_bits, mask_indptr, plan,
     errors, block, window, requests, tokens, heads, workers, slots,
-    TILE_TOKENS: tl.constexpr, TILE_KEYS: tl.constexpr, ALIGNMENT: tl.constexpr, SHARING_WORKERS: tl.constexpr,
+    TILE_TOKENS: tl.constexpr, TILE_KEYS: tl.constexpr, ALIGNMENT: tl.constexpr, TWO_QUEUES: tl.constexpr,
 ):  # fmt: skip
     keys = Keys(cache, kv_indptr, page_ids, last_page_len, kv_lens, errors)
     rule = Rule(block, window, q_offsets, kv_offsets, mask_bits, mask_indptr)
@@ -152,9 +160,12 @@ def plan_pieces(
     own_first = tl.program_id(0) * own_count
     wait_for_inputs()
 
+    # In the usual batch these two are all that there is to describe, so they are read once, and together.
+    found, mine = _describe(problem, tl.arange(0, WIDE), False), _describe(problem, own_first, False)
     costs, lengths = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32)
     for first in tl.range(0, requests + 1, WIDE, num_stages=1):
-        found = _describe(problem, first + tl.arange(0, WIDE), False)
+        if first > 0:
+            found = _describe(problem, first + tl.arange(0, WIDE), False)
         costs += tl.where(found.bad_queries, float("nan"), found.cost)
         lengths = tl.maximum(lengths, found.longest)
     total_cost = tl.sum(costs)
@@ -167,19 +178,17 @@ def plan_pieces(
 
     # Count what is listed before this block's requests. A block with several keeps them together, so that batches
     # too large for a block each stay in their own order.
-    leader, has_queues = (
-        _describe(problem, own_first, all_failed),
-        (own_count == 1).to(tl.int32) * (SHARING_WORKERS < 1),
-    )
+    is_sorted = ((own_count == 1) & ~all_failed).to(tl.int32)
     before = tl.zeros((WIDE,), tl.int32)
     pieces, streaming, merges, merges_before, slots_before = before, before, before, before, before
     for first in tl.range(0, requests + 1, WIDE, num_stages=1):
         request = first + tl.arange(0, WIDE)
-        found = _describe(problem, request, all_failed)
+        if (requests >= WIDE) | all_failed:
+            found = _describe(problem, request, all_failed)
         parts = _parts(found.longest, inverse_limit).to(tl.int32)
-        is_streaming = (found.tiles == 1).to(tl.int32) * has_queues
-        lead = (leader.tiles == 1).to(tl.int32) * has_queues - is_streaming
-        lead = tl.where(lead == 0, (found.longest - leader.longest) * (own_count == 1).to(tl.int32), lead)
+        is_streaming = (found.tiles == 1).to(tl.int32) * is_sorted * TWO_QUEUES
+        lead = (mine.tiles == 1).to(tl.int32) * is_sorted * TWO_QUEUES - is_streaming
+        lead = tl.where(lead == 0, (found.longest - mine.longest) * is_sorted, lead)
         streaming += is_streaming * parts
         before += tl.where((lead > 0) | ((lead == 0) & (request < own_first)), found.tiles * parts, 0)
         split_tiles = tl.where(parts > 1, found.tiles, 0)
@@ -191,18 +200,12 @@ def plan_pieces(
     if inverse_limit != 0:
         next_merge, next_slot = tl.sum(merges_before), tl.sum(slots_before)
     for own in tl.range(own_first, tl.minimum(own_first + own_count, requests + 1), num_stages=1):
-        mine = _describe(problem, own, all_failed)
+        if (own > own_first) | all_failed:
+            mine = _describe(problem, own, all_failed)
         own_parts = _parts(mine.longest, inverse_limit).to(tl.int32)
         _write_pieces(problem, mine, own_parts, plan, next_piece, next_merge, next_slot)
         next_piece += mine.tiles * own_parts
         next_merge += tl.where(own_parts > 1, mine.tiles, 0)
         next_slot += tl.where(own_parts > 1, mine.tiles * own_parts, 0)
     if tl.program_id(0) == tl.num_programs(0) - 1:
-        total, streamed = tl.sum(pieces), tl.sum(streaming)
-        least = tl.maximum(
-            workers - streamed * heads, (SHARING_WORKERS * workers).to(tl.int32) if SHARING_WORKERS < 1 else 0
-        )
-        sharing = tl.minimum(least, (total - streamed) * heads)
-        write_record(
-            plan, 0, Header(total, tl.sum(merges), total - streamed, sharing, sharing, workers - sharing), None
-        )
+        _write_header(plan, tl.sum(pieces), tl.sum(streaming), tl.sum(merges), heads, workers)

@@ -124,14 +124,17 @@ class Compute:
             for row in range(2):
                 sizes = self.config.rows, cute.size(q, mode=[1])
                 self.softmax.rescale(row, convert_query(self.q_dtype, tile, *sizes, first_row + 8 * row))
-            cute.arch.fence_view_async_shared()  # the turn's barrier then gathers the warpgroup
+            cute.arch.fence_view_async_shared()
+            cute.arch.barrier(barrier_id=4 + self.team, number_of_threads=128)
 
     def take_turn(self):
-        cute.arch.barrier(barrier_id=1 + self.team, number_of_threads=256)
+        if self.config.teams > 1:
+            cute.arch.barrier(barrier_id=1 + self.team, number_of_threads=256)
 
     def pass_turn(self):
         following = Int32(Uint32(self.team + 1) % self.config.teams)
-        cute.arch.barrier_arrive(barrier_id=1 + following, number_of_threads=256)
+        if self.config.teams > 1:
+            cute.arch.barrier_arrive(barrier_id=1 + following, number_of_threads=256)
 
     def wait_for_tile(self, ring, step):
         ring.wait_full(step)

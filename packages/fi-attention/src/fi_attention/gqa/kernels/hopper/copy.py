@@ -20,6 +20,7 @@ from fi_core.kernels.cute_parts import (
     in_units,
     load_box,
     load_or_zero,
+    prefetch_row,
     row_coordinates,
 )
 
@@ -58,7 +59,12 @@ class TileCopy:
             first -= keys
             pages = self.read_pages(piece, first)
             cute.arch.sync_warp()
-            self.fill(places, current)
+            if const_expr(self.cache.element_type.width == 8):
+                loaded = self.load(places)
+                self.prefetch(self.find_boxes(turn, piece, head, first, pages))
+                self.widen(loaded, current)
+            else:
+                self.fill(places, current)
         return step + count
 
     def own_key(self, first, round):
@@ -82,34 +88,45 @@ class TileCopy:
     def find_box(self, turn, piece, head, key, pages, round):
         """A box's offset into the cache, in units of 16 bytes, and how many of its rows to load."""
         rows, strides = cutlass.min(cutlass.max(piece.key_end - key, 0), self.box), in_units(self.cache)
+        rows = rows if key >= piece.key_first else Int32(0)
         offset = Int64(Uint32(head) // self.config.fanout) * strides[-1]
         if const_expr(self.keys.page_ids is None):
             offset += Int64(piece.origin + key) * strides[0]
         else:
             slot = self.shared.slot(turn)
-            if is_bad_page(self.keys, pages[round]):
+            if is_bad_page(self.keys, pages[round], rows > 0):
                 slot[FAILED], rows = Int32(1), Int32(0)
             offset += Int64(pages[round]) * strides[0] + Int64(Uint32(key) % self.cache.shape[1]) * strides[1]
         return (offset if rows > 0 else Int64(0)), rows
 
+    def free_tile(self, step):
+        self.ring.wait_empty(step)
+        return self.tiles.iterator + self.tiles.layout((0, 0, self.ring.stage(step))), self.ring.full(step)
+
+    def load(self, places):
+        return [(offset, load_or_zero(source, present)) for _, offset, source, present in self.chunks(places, 4)]
+
+    def prefetch(self, places):
+        """Keeps memory busy while this warp converts."""
+        for offset, rows in places:
+            prefetch_row(self.cache.iterator.toint() + 16 * offset, self.size, rows > 0)
+
+    def widen(self, loaded, step):
+        tile, full = self.free_tile(step)
+        own = own_chunks(tile, self.first_row + (self.lane >> 2))
+        for offset, words in loaded:
+            store_widened(self.cache.element_type, own, offset, words)
+        cute.arch.sync_warp()
+        arrive(full, self.lane == 0)
+
     def fill(self, places, step):
-        tile, full = self.tiles.iterator + self.tiles.layout((0, 0, self.ring.stage(step))), self.ring.full(step)
-        if self.cache.element_type.width == 8:
-            loaded = [(offset, load_or_zero(source, present)) for _, offset, source, present in self.chunks(places, 4)]
-            self.ring.wait_empty(step)
-            own = own_chunks(tile, self.first_row + (self.lane >> 2))
-            for offset, words in loaded:
-                store_widened(self.cache.element_type, own, offset, words)
-            cute.arch.sync_warp()
-            arrive(full, self.lane == 0)
-        elif self.box == 1:
-            self.ring.wait_empty(step)
+        tile, full = self.free_tile(step)
+        if self.box == 1:
             own = [chunk_of(tile, self.first_row + (self.lane >> 3) + row, self.lane & 7) for row in (0, 4)]
             for row, offset, source, present in self.chunks(places, 8):
                 copy_or_zero(own[row % 8 // 4] + offset, source, present)
             arrive_after_copies(full)
         else:
-            self.ring.wait_empty(step)
             self.copy_boxes(*places[0], tile, full)
 
     @cute.jit
@@ -127,7 +144,7 @@ class TileCopy:
     def chunks(self, places, lanes):
         """Each time that `lanes` lanes take 16 bytes each from 64 columns of a row.
 
-        Yields the warp's first row, the tile's offset for those 8 rows and columns, and the lane's source if it has one.
+        Yields the warp's first row, the tile's offset for those 8 rows and columns, the lane's source, and its presence.
         """
         chunk, own_row = self.lane & lanes - 1, Int32(Uint32(self.lane) // lanes)
         for round, (offset, rows) in enumerate(places):

@@ -1,11 +1,11 @@
 """Hopper's prefill kernel: persistent blocks that take the planner's pieces in turn.
 
-One warpgroup loads (`load`, `copy`); two or three multiply and store, 64 query rows each (`compute`, `output`). They
+One warpgroup loads (`load`, `copy`); up to three multiply and store, 64 query rows each (`compute`, `output`). They
 share the buffers and rings that are laid out here.
 """
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental.cuda.tensor_map import TensorMap
 from cutlass.experimental.primitives import prefetch_tensormap
@@ -19,7 +19,7 @@ from fi_attention.gqa.kernels.hopper.output import Output
 from fi_attention.gqa.kernels.hopper.shared import MAILBOX_SLOTS, MAILBOX_WORDS, Shared
 from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES
 from fi_attention.gqa.kernels.work import Rule, Scoring
-from fi_core.kernels.cute_parts import in_units, make_ring, row_map, tensor_map
+from fi_core.kernels.cute_parts import in_units, make_ring, prefetch_row, row_map, tensor_map
 
 
 class PrefillAttention:
@@ -27,6 +27,8 @@ class PrefillAttention:
         self.q_stages, self.kv_stages, self.loader_registers = q_stages, kv_stages, loader_registers
         self.group, self.fanout, self.rows, self.keys = group, fanout, rows, keys
         self.teams = rows // 64  # the warpgroups that multiply
+        at_launch = 512 // (self.teams + 1) // 8 * 8  # registers of each thread, which the warpgroups then trade
+        self.team_registers = (at_launch * (self.teams + 1) - loader_registers) // self.teams
 
     @cute.jit
     def __call__(
@@ -41,21 +43,7 @@ class PrefillAttention:
         rule = Rule(block, None, None, None, mask_bits, None)  # the plan has the rest
         scoring = Scoring(scale, out_scale, soft_cap, sinks, device_scale, device_out_scale)
         self.kernel(
-            q_map,
-            k_map,
-            v_map,
-            q.element_type,
-            k,
-            v,
-            page_ids,
-            rule,
-            scoring,
-            out,
-            lse,
-            plan,
-            partials,
-            errors,
-            section,
+            q_map, k_map, v_map, q, k, v, page_ids, rule, scoring, out, lse, plan, partials, errors, section
         ).launch(
             grid=(blocks, 1, 1), block=(128 + 128 * self.teams, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
         )
@@ -85,7 +73,7 @@ class PrefillAttention:
         q_map: cutlass.GridConstant[TensorMap],
         k_map: cutlass.GridConstant[TensorMap],
         v_map: cutlass.GridConstant[TensorMap],
-        q_dtype: cutlass.Constexpr, k, v, page_ids, rule, scoring, out, lse, plan, partials, errors: Int64,
+        q, k, v, page_ids, rule, scoring, out, lse, plan, partials, errors: Int64,
         section: Int32,
     ):  # fmt: skip
         warp, copiers = cute.arch.make_warp_uniform(cute.arch.warp_idx()), copying_warps(k, self.keys)
@@ -93,15 +81,22 @@ class PrefillAttention:
         if cute.arch.thread_idx()[0] == 0:
             initialise(shared, copiers, 4 * self.teams, (q_map, k_map, v_map))
         cute.arch.sync_threads()
+        prefetch_if_small(q)
+        if cutlass.const_expr(page_ids is None):
+            prefetch_if_small(k)
+            prefetch_if_small(v)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
 
         if warp < 4:
-            cute.arch.setmaxregister_decrease(self.loader_registers)
+            if cutlass.const_expr(self.teams > 1):
+                cute.arch.setmaxregister_decrease(self.loader_registers)
             # Even warps copy keys, and odd ones values.
             if warp == 0:
                 leader_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, page_ids, errors, 0)
-                Load(self, shared, leader_k).lead(q_map, q_dtype.width // 8, plan, out.shape[1] // self.group, section)
+                Load(self, shared, leader_k).lead(
+                    q_map, q.element_type.width // 8, plan, out.shape[1] // self.group, section
+                )
             elif (warp & 1 == 1) & (warp < 2 * copiers):
                 copy_v = TileCopy(self, shared, v, v_map, shared.v, shared.v_ring, page_ids, errors, warp >> 1)
                 Load(self, shared, copy_v).follow()
@@ -110,9 +105,20 @@ class PrefillAttention:
                 Load(self, shared, copy_k).follow()
             cute.arch.inline_ptx("cp.async.wait_all;")
         else:
-            cute.arch.setmaxregister_increase((504 + 8 * (self.teams - 2) - self.loader_registers) // self.teams)
+            if cutlass.const_expr(self.teams > 1):
+                cute.arch.setmaxregister_increase(self.team_registers)
             output = Output(self.group, warp - 4, out, lse, partials)
-            Compute(self, shared, warp - 4, output, q_dtype, rule, scoring, gathered=copiers > 1).run()
+            Compute(self, shared, warp - 4, output, q.element_type, rule, scoring, gathered=copiers > 1).run()
+
+
+@cute.jit
+def prefetch_if_small(rows):
+    """Bring `[tokens, heads, size]` into L2 while the planner runs, if that takes at most one row for each thread."""
+    threads, heads = cute.arch.block_dim()[0], Uint32(rows.shape[1])
+    index, count = Uint32(cute.arch.block_idx()[0] * threads + cute.arch.thread_idx()[0]), Int64(rows.shape[0]) * heads
+    if (index < count) & (count <= cute.arch.grid_dim()[0] * threads):
+        row = rows[Int32(index // heads), Int32(index % heads), None]
+        prefetch_row(row.iterator.toint(), rows.shape[2] * rows.element_type.width // 8)
 
 
 def initialise(shared, copiers, computers, descriptors):
