@@ -132,10 +132,10 @@ def attention(
     device_out_scale: Tensor | None = None
     if scale is None:
         scale = size**-0.5
-    elif type(scale) is not float and isinstance(scale, Tensor):  # the first test is the quicker
-        scale, device_scale = 1.0, _one_element("scale", scale)
-    if type(out_scale) is not float and isinstance(out_scale, Tensor):
-        out_scale, device_out_scale = 1.0, _one_element("out_scale", out_scale)
+    elif not isinstance(scale, float) and isinstance(scale, Tensor):  # the first test is the quicker
+        device_scale, scale = _one_element("scale", scale), 1.0
+    if not isinstance(out_scale, float) and isinstance(out_scale, Tensor):
+        device_out_scale, out_scale = _one_element("out_scale", out_scale), 1.0
 
     if out_dtype is None:
         out_dtype = dtype if out is None else getattr(out, "dtype", dtype)

@@ -38,7 +38,7 @@ class Post:
 
     @cute.jit
     def receive(self, parcel_of: cutlass.Constexpr, own_parcel, values):
-        """Wait for a parcel for each part of `values`. Returns the log-sum-exp in the lane's `own_parcel` among them."""
+        """Wait for a parcel for each part of `values`. Returns the log-sum-exp in `own_parcel`, one of them."""
         log_sum, arrived = Float32(0.0), Boolean(False)
         while ~arrived:
             log_sum, arrived = self.look_at_all(parcel_of, own_parcel, values)

@@ -21,7 +21,8 @@ def merge_splits(plan, partials, out, lse, GROUP: tl.constexpr, LOADS: tl.conste
 
 @triton.jit
 def _merge(
-    plan, partials, out, lse, merges, GROUP: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr
+    plan, partials, out, lse, merges,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Blocks take turns at jobs: `ROWS` rows of one merge, for one head."""
     V_SIZE: tl.constexpr = out.shape[2]

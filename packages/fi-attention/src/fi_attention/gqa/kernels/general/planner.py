@@ -1,8 +1,9 @@
 """Cuts a batch into pieces, from the lengths on the device, for either attention kernel.
 
 A request's queries make tiles. If a few long tiles would leave workers idle, all tiles of the long requests are split
-evenly by keys. In each queue, requests are listed longest first, so that short ones fill the end, and each request's pieces stay
-together, so that they share its keys in L2. Every block derives the same totals, then writes its own requests' pieces.
+evenly by keys. In each queue, requests are listed longest first, so that short ones fill the end, and each request's
+pieces stay together, so that they share its keys in L2. Every block derives the same totals, then writes its own
+requests' pieces.
 """
 
 from typing import Any, NamedTuple

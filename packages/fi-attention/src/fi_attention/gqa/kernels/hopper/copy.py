@@ -144,7 +144,7 @@ class TileCopy:
     def chunks(self, places, lanes):
         """Each time that `lanes` lanes take 16 bytes each from 64 columns of a row.
 
-        Yields the warp's first row, the tile's offset for those 8 rows and columns, the lane's source, and its presence.
+        Yields the warp's first row, the tile's offset for those 8 rows and columns, a source, and whether to load it.
         """
         chunk, own_row = self.lane & lanes - 1, Int32(Uint32(self.lane) // lanes)
         for round, (offset, rows) in enumerate(places):
