@@ -7,6 +7,7 @@ import operator
 import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
+from fi_attention.gqa.kernels.work import TANH_REACH, TANH_SERIES
 from fi_core.kernels.cute_parts import compute, pack_pair, widen_fp8
 
 # A row keeps its old maximum until a score tops it by this much, in base 2. Weights then stay under 256, which 16 bits
@@ -22,8 +23,13 @@ def exp2(x):
     return cute.math.exp2(x, fastmath=True)
 
 
-def tanh(x):
-    return cute.math.tanh(x, fastmath=True)
+def tanh(x, is_precise):
+    """The hardware's has 16 good bits: enough for a 16-bit output, but not for an fp32 log-sum-exp."""
+    if not is_precise:
+        return cute.math.tanh(x, fastmath=True)
+    square = x * x
+    series = x + x * square * (TANH_SERIES[0] + square * (TANH_SERIES[1] + square * TANH_SERIES[2]))
+    return choose(square < TANH_REACH, series, 1 - 2 * cute.arch.rcp_approx(exp2(x * (2 * math.log2(math.e))) + 1))
 
 
 def finite_or_zero(peak):

@@ -1,4 +1,4 @@
-"""The records by which attention's kernels hand work to each other. Both compilers read them."""
+"""The records by which attention's kernels hand work to each other, and constants. Both compilers read them."""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ RECORD_WORDS = 16
 UNSPLIT = -1
 NO_FLOOR = -1024  # below key 0 for every query of a tile
 LOW_BITS = 30
+# Near 0 the quotient for tanh loses its last bits, which a large cap would magnify. Below this square, use the series.
+TANH_REACH, TANH_SERIES = 0.04, (-1 / 3, 2 / 15, -17 / 315)
 
 
 class Keys(NamedTuple):

@@ -58,7 +58,7 @@ class DecodeAttention:
         allocator = SmemAllocator()
         starts = allocator.allocate_tensor(Int32, cute.make_layout((33, WARPS)), 4)
         combine = Combine(self, allocator, out, lse, partials, stamp, q_len)
-        stream = Stream(self, q, keys, v, rule, scoring, q_len)
+        stream = Stream(self, q, keys, v, rule, scoring, q_len, lse is not None)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
         self.run(stream, combine, starts, functools.partial(self.measure, keys, rule, q_len), requests)

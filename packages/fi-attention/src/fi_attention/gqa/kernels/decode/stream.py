@@ -26,7 +26,8 @@ class Result(NamedTuple):
 
 
 class Stream:
-    def __init__(self, config, q, keys, v, rule, scoring, q_len):
+    def __init__(self, config, q, keys, v, rule, scoring, q_len, wants_lse):
+        self.wants_lse = wants_lse
         self.config, self.q, self.keys, self.v_cache, self.rule, self.scoring = config, q, keys, v, rule, scoring
         self.q_len, self.size, self.step = q_len, q.shape[2], config.step
         self.stored, self.dtype = v.element_type, cute_rows.product_dtype(v)
@@ -167,7 +168,7 @@ class Stream:
             for key in range(self.step // 4):
                 score = self.scores[key, tile] * self.scale[tile]
                 if cap is not None:
-                    score = cap * cute_rows.tanh(score * cute.arch.rcp_approx(cap))
+                    score = cap * cute_rows.tanh(score * cute.arch.rcp_approx(cap), self.wants_lse)
                 self.scores[key, tile] = choose(visible & 1 << key // 2 * 8 + key % 2 != 0, score, -math.inf)
                 outgrown |= self.scores[key, tile] > self.peak[tile] + SLACK
         return outgrown

@@ -1,16 +1,18 @@
 """The general attention kernel: any GPU, head size, page size and group."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from fi_attention.gqa.kernels.general.records import UNSPLIT, finite_or_zero, read_record, store_rows
 from fi_attention.gqa.kernels.general.requests import has_bad_page, locate
 from fi_attention.gqa.kernels.general.sight import allowed_by_bits, horizon_of
-from fi_attention.gqa.kernels.work import Header, Keys, Piece, Sight
+from fi_attention.gqa.kernels.work import TANH_REACH, TANH_SERIES, Header, Keys, Piece, Sight
 from fi_core.kernels.formats import widen
 from fi_core.kernels.parts import at, wait_for_inputs
 
-LOG2_E = tl.constexpr(1.4426950408889634)
+LOG2_E, REACH, SERIES = map(tl.constexpr, (math.log2(math.e), TANH_REACH, TANH_SERIES))
 
 
 @triton.constexpr_function
@@ -20,10 +22,9 @@ def _padded(size):
 
 @triton.jit
 def _tanh(x):
-    """Near 0 the quotient loses its last bits, which a large cap would magnify."""
     square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
-    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp2(x * 2 * LOG2_E) + 1))
+    series = x + x * square * (square * (square * SERIES[2] + SERIES[1]) + SERIES[0])
+    return tl.where(square < REACH, series, 1 - 2 / (tl.exp2(x * 2 * LOG2_E) + 1))
 
 
 @triton.jit

@@ -39,7 +39,7 @@ class Compute:
         self.values = cute.make_rmem_tensor(self.pv.partition_shape_C((config.rows, self.size)), Float32)
         # wgmma wants its A operand in the very order in which it leaves an accumulator.
         self.weights = cute.make_rmem_tensor(((2, 2, 2), 1, config.keys // 16), self.dtype)
-        self.softmax = Softmax(config, self.scores, self.first_row, rule, scoring)
+        self.softmax = Softmax(config, self.scores, self.first_row, rule, scoring, output.lse is not None)
 
     @cute.jit
     def run(self):

@@ -21,7 +21,8 @@ def fold(values, combine):
 
 
 class Softmax:
-    def __init__(self, config, scores, first_row, rule, scoring):
+    def __init__(self, config, scores, first_row, rule, scoring, wants_lse):
+        self.wants_lse = wants_lse
         self.config, self.first_row, self.rule, self.scoring = config, first_row, rule, scoring
         self.scores, self.columns, self.lane = by_row(scores), range(config.keys // 4), cute.arch.lane_idx()
         self.peak, self.total, self.decay, self.log_sum, self.factor, self.scale = (
@@ -53,7 +54,7 @@ class Softmax:
         scale = self.scale[row] if cap is None else self.scale[row] * cute.arch.rcp_approx(cap)
         for column in self.columns:
             score = self.scores[row, column] * scale
-            self.scores[row, column] = score if cap is None else cute_rows.tanh(score)
+            self.scores[row, column] = score if cap is None else cute_rows.tanh(score, self.wants_lse)
         return 1.0 if cap is None else cap
 
     def mask(self, row, visible):
