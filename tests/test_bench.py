@@ -56,13 +56,6 @@ def _few_repeats(monkeypatch):
     monkeypatch.setattr(timers, "HOST_BATCH", 1)
 
 
-@pytest.fixture(autouse=True)
-def _peer_builds_allowed(monkeypatch):
-    """Also undoes what a command sets."""
-    monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "")
-    monkeypatch.setenv("FLASHINFER_NO_DOWNLOAD", "")
-
-
 def spoiled(setup, spoil):
     def spoiled_setup(device):
         call = setup(device)
@@ -151,9 +144,19 @@ def test_only_xqa_may_round_its_queries_to_fp8():
 
 
 @pytest.mark.parametrize(("arguments", "forbidden"), [([], "1"), (["--build-peers"], "")])
-def test_flashinfer_builds_only_when_allowed(arguments, forbidden, bench, tmp_path):
-    bench([silu(1)], "run", "--results", tmp_path, *arguments)
-    assert os.environ["FLASHINFER_DISABLE_JIT"] == os.environ["FLASHINFER_NO_DOWNLOAD"] == forbidden
+def test_flashinfer_builds_only_when_allowed_and_we_always_may(arguments, forbidden, bench, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "")
+    row, seen = silu(1), {}
+
+    def watched(label):
+        def setup(device):
+            seen[label] = os.environ["FLASHINFER_DISABLE_JIT"]
+            return row.ours(device)
+
+        return setup
+
+    bench([replace(row, ours=watched("ours"), peers={"fi": watched("fi")})], "run", "--results", tmp_path, *arguments)
+    assert seen == {"ours": "", "fi": forbidden}
 
 
 def nudge_last_row(output):

@@ -1,7 +1,6 @@
 """The commands: `run`, `fresh` and `report`."""
 
 import math
-import os
 import re
 import secrets
 import textwrap
@@ -23,19 +22,12 @@ from fi_bench.row import Row
 LAUNCH_US = 1.5
 
 
-def _forbid_peer_builds(context: click.Context, option: click.Parameter, allowed: bool) -> None:
-    if not allowed:
-        os.environ.update(FLASHINFER_DISABLE_JIT="1", FLASHINFER_NO_DOWNLOAD="1")
-
-
 _groups = click.argument("groups", nargs=-1, type=click.Choice(NAMES), metavar="[GROUP]...")
 _rows = click.option("-k", "--rows", "patterns", multiple=True, help="Only rows that match this text or regex.")
 _skip_peers = click.option("--skip-peers", multiple=True, help="Leave out peers that match; '.' matches all.")
 _build_peers = click.option(
     "--build-peers",
     is_flag=True,
-    expose_value=False,
-    callback=_forbid_peer_builds,
     help="Let FlashInfer compile or download the kernels that it lacks, which takes minutes each.",
 )
 _results = click.option(
@@ -61,14 +53,16 @@ def main(context: click.Context) -> None:
 @_skip_peers
 @_build_peers
 @_results
-def run(groups: Sequence[str], patterns: Sequence[str], skip_peers: Sequence[str], results: Path) -> None:
+def run(
+    groups: Sequence[str], patterns: Sequence[str], skip_peers: Sequence[str], build_peers: bool, results: Path
+) -> None:
     """Time the fixed rows, and record them."""
     rows = _chosen(fixed_rows(groups or NAMES), patterns)
     machine, order = _machine(), [row.name for row in fixed_rows()]
     record = Record.load(results, machine.card)
     record.full_name = machine.full_name
     finished = []
-    for measured in _measure_all(rows, machine, skip_peers):
+    for measured in _measure_all(rows, machine, skip_peers, build_peers):
         record.update(measured)
         record.versions |= versions()
         record.save(order)  # after every row, so that an interrupted run keeps what it has
@@ -85,12 +79,14 @@ def run(groups: Sequence[str], patterns: Sequence[str], skip_peers: Sequence[str
 @_build_peers
 @click.option("--seed", type=int, default=lambda: secrets.randbelow(10**6), help="Repeat an earlier draw.")
 @click.option("--count", type=click.IntRange(1), default=4, show_default=True, help="Rows in each group.")
-def fresh(groups: Sequence[str], patterns: Sequence[str], skip_peers: Sequence[str], seed: int, count: int) -> None:
+def fresh(
+    groups: Sequence[str], patterns: Sequence[str], skip_peers: Sequence[str], build_peers: bool, seed: int, count: int
+) -> None:
     """Time shapes drawn from real models' ranges, and list the worst first."""
     click.echo(f"seed {seed}")
     rows = _chosen(drawn_rows(groups or NAMES, seed, count), patterns)
     machine = _machine()
-    finished = [Result.of(measured, machine.card) for measured in _measure_all(rows, machine, skip_peers)]
+    finished = [Result.of(measured, machine.card) for measured in _measure_all(rows, machine, skip_peers, build_peers)]
     click.echo(f"\nOur time over the floor plus a {LAUNCH_US} us launch, and over the fastest peer (seed {seed})")
     for result in sorted(finished, key=badness, reverse=True):
         over_floor = f"{_over_floor(result):5.2f}" if result.ours_us and result.floor_us else "    -"
@@ -149,7 +145,9 @@ def _chosen(rows: Sequence[Row], patterns: Sequence[str]) -> list[Row]:
     raise click.UsageError(f"no row is chosen; these groups have{names or ' none'}")
 
 
-def _measure_all(rows: Sequence[Row], machine: Machine, skip_peers: Sequence[str]) -> Iterator[Measurement]:
+def _measure_all(
+    rows: Sequence[Row], machine: Machine, skip_peers: Sequence[str], build_peers: bool
+) -> Iterator[Measurement]:
     click.echo(f"{machine.full_name}: microseconds per call, and the fastest peer's time over ours")
     if machine.profile:
         try:
@@ -157,7 +155,7 @@ def _measure_all(rows: Sequence[Row], machine: Machine, skip_peers: Sequence[str
         except fi_core.KernelUnavailableError as error:
             click.echo(f"{error}\nGoing on with the kernels that were built.", err=True)
     for row in rows:
-        measured = measure(row, machine.device, _matcher(skip_peers))
+        measured = measure(row, machine.device, _matcher(skip_peers), build_peers)
         click.echo(_describe(measured, machine.card))
         yield measured
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import os
 import textwrap
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
+from unittest.mock import patch
 
 import torch
 
@@ -17,6 +19,8 @@ from fi_bench.timers import GraphTimer, HostTimer, Timer, time_in_turns
 OURS = "ours"
 ROTATED_BYTES = 150_000_000  # three times Hopper's L2
 MAX_SETS = 256
+# For FlashInfer alone: our own runtime obeys the first too.
+_NO_BUILDS = {"FLASHINFER_DISABLE_JIT": "1", "FLASHINFER_NO_DOWNLOAD": "1"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,9 @@ def kernels_of(rows: Iterable[Row], card: fi_core.Card) -> list[fi_core.Spec]:
     return specs
 
 
-def measure(row: Row, device: torch.device, skip: Callable[[str], object] = lambda peer: False) -> Measurement:
+def measure(
+    row: Row, device: torch.device, skip: Callable[[str], object] = lambda peer: False, build_peers: bool = False
+) -> Measurement:
     """Times each contender whose output is right, leaving out the peers for which `skip` is true."""
     torch.manual_seed(0)
     original = row.make_inputs(device)
@@ -78,11 +84,12 @@ def measure(row: Row, device: torch.device, skip: Callable[[str], object] = lamb
         try:
             weighed = in_graph and label in row.memory_of
             before = torch.cuda.memory_allocated(device) if weighed else 0
-            call = setup(device)
-            if weighed:
-                torch.cuda.reset_peak_memory_stats(device)
-            with fi_core.record_specs() as specs:
-                call(*sets[-1])  # not the checked set, whose answer must not be lying in recycled memory
+            with patch.dict(os.environ, _NO_BUILDS if label.lstrip("(").startswith("fi") and not build_peers else {}):
+                call = setup(device)
+                if weighed:
+                    torch.cuda.reset_peak_memory_stats(device)
+                with fi_core.record_specs() as specs:
+                    call(*sets[-1])  # not the checked set, whose answer must not be lying in recycled memory
             if weighed:
                 peak_bytes[label] = torch.cuda.max_memory_allocated(device) - before
             kernels |= dict.fromkeys(spec.name for spec in specs)
