@@ -13,8 +13,10 @@ from fi_core.sizes import ceil_div, next_power_of_2
 
 _KERNELS = "fi_attention.gqa.kernels"
 _BATCH = "kv_indptr page_ids last_page_len kv_lens"
+_RULE = "q_offsets kv_offsets mask_bits mask_indptr"
 _SCORING = "sinks device_scale device_out_scale"
-_PLANNED = f"q k v page_ids mask_bits {_SCORING} out lse plan partials errors scale out_scale soft_cap block section"
+_GENERAL = f"q k v page_ids mask_bits {_SCORING} out lse plan partials errors scale out_scale soft_cap block section"
+_HOPPER = f"q k v {_BATCH} {_RULE} {_SCORING} out lse {{}} errors scale out_scale soft_cap block window requests {{}}"
 FEW_ROWS = 16
 TEAM_ROWS = 64  # of one warpgroup of the Hopper kernel
 
@@ -76,6 +78,10 @@ class Layer(NamedTuple):
     def partial_width(self) -> int:
         return (ceil_div(self.v_size, PARTIAL_PADDING) + 1) * PARTIAL_PADDING
 
+    def alignment(self, tile_keys: int) -> int:
+        """Of a piece's first key, so that no copy crosses a page."""
+        return math.gcd(self.page_size or 1, tile_keys)
+
 
 class Planned(NamedTuple):
     """A planner, the attention kernel that runs its pieces, and the merge."""
@@ -131,26 +137,24 @@ def _arguments(layer: Layer, names: str) -> dict[str, Argument]:
 
 
 def _planned(layer: Layer, attend: Spec, rows: int, keys: int, blocks_per_sm: int) -> Planned:
-    rule = "q_offsets kv_offsets mask_bits mask_indptr"
     plan = Spec(
         f"{_KERNELS}.general.planner:plan_pieces",
         layer.card.arch,
         _arguments(
-            layer, f"cache q_indptr {_BATCH} {rule} plan errors block window requests tokens heads workers slots"
+            layer, f"cache q_indptr {_BATCH} {_RULE} plan errors block window requests tokens heads workers slots"
         ),
         dict(
             TILE_TOKENS=rows // layer.group,
             TILE_KEYS=keys,
-            ALIGNMENT=math.gcd(layer.page_size or 1, keys),
+            ALIGNMENT=layer.alignment(keys),
             TWO_QUEUES=int(attend.compiler == "cute"),
         ),
     )
-    columns = next_power_of_2(layer.v_size)
     merge = Spec(
         f"{_KERNELS}.general.merge:merge_splits",
         layer.card.arch,
         _arguments(layer, "plan partials out lse"),
-        dict(GROUP=layer.group, LOADS=min(4096 // columns, 32), COLUMNS=columns),
+        dict(GROUP=layer.group, FEW_ROWS=min(512 // next_power_of_2(layer.v_size), rows // 4, 16)),
         dict(maxnreg=168),  # left to itself, the assembler spills to fit more blocks
     )
     return Planned(plan, attend, merge, rows, blocks_per_sm * layer.card.sm_count)
@@ -166,7 +170,7 @@ def general(layer: Layer, few_rows: bool) -> Planned:
     attend = Spec(
         f"{_KERNELS}.general.attend:attend",
         layer.card.arch,
-        _arguments(layer, _PLANNED),
+        _arguments(layer, _GENERAL),
         dict(GROUP=layer.group, FANOUT=layer.full_group // layer.group, ROWS=rows, KEYS=keys),
         dict(num_warps=8 if rows * widest > 8192 else 4, num_stages=stages, maxnreg=168 if is_small else 255),
     )
@@ -189,8 +193,13 @@ def hopper_prefill(layer: Layer, one_team: bool) -> Planned | None:
     attend = Spec(
         f"{_KERNELS}.hopper.prefill:PrefillAttention",
         layer.card.arch,
-        _arguments(layer, _PLANNED),
-        dict(group=layer.group, fanout=layer.full_group // layer.group, **tiles._asdict()),
+        _arguments(layer, _HOPPER.format("partials", "q_indptr plan section")),
+        dict(
+            group=layer.group,
+            fanout=layer.full_group // layer.group,
+            alignment=layer.alignment(tiles.keys),
+            **tiles._asdict(),
+        ),
         compiler="cute",
     )
     return _planned(layer, attend, tiles.rows, tiles.keys, 1)
@@ -202,14 +211,13 @@ def hopper_decode(layer: Layer, rows: int) -> Spec | None:
     size = layer.v_size
     if layer.card.arch != 90 or layer.qk_size != size or size not in (64, 128, 256) or rows * size > 2048:
         return None
-    if layer.q_indptr or layer.q_offsets or layer.kv_offsets:
+    if layer.q_indptr:
         return None
     step = 32 if size * layer.kv.itemsize <= 128 else 16  # about 8 KB in flight for each warp
-    tensors = f"q k v {_BATCH} mask_bits mask_indptr {_SCORING} out lse scratch"
     return Spec(
         f"{_KERNELS}.decode.kernel:DecodeAttention",
         layer.card.arch,
-        _arguments(layer, f"{tensors} errors scale out_scale soft_cap stamp block window requests"),
+        _arguments(layer, _HOPPER.format("scratch", "stamp")),
         dict(group=layer.full_group, rows=rows, step=step),
         compiler="cute",
     )

@@ -134,6 +134,27 @@ def computed_here(value):
     return compute("mov.b32", value)
 
 
+def pick(condition, if_true, if_false):
+    """An Int32, with no branch."""
+    return Int32(cutlass.select_(condition, Int32(if_true), Int32(if_false)))
+
+
+def ceil_div(a, b):
+    """For numbers that are not negative, which is quicker."""
+    return Int32(cutlass.Uint32(a + b - 1) // cutlass.Uint32(b))
+
+
+def running_sum(value):
+    """Over the lanes up to this one."""
+    for distance in (1, 2, 4, 8, 16):
+        value += pick(cute.arch.lane_idx() >= distance, cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0), 0)
+    return value
+
+
+def count_lanes(condition):
+    return Int32(cute.arch.popc(cute.arch.vote_ballot_sync(condition)))
+
+
 def compute(instruction, *operands):
     """One PTX instruction that makes an Int32 from Int32s."""
     text = f"{instruction} {{$w0}}, {_registers('r', 0, len(operands))[1:-1]};"
@@ -189,8 +210,8 @@ def load_or_zero(address, present, count=4):
     return cute.arch.inline_ptx(text, write_only_types=[Int32] * count, read_only_args=[address, present])
 
 
-def prefetch_row(address, size, predicate=None):
-    """Start bringing `size` bytes into L2. This changes no result, so it may come before the wait for inputs."""
+def prefetch_row(address, size, predicate):
+    """Start bringing `size` bytes into L2."""
     for offset in range(0, size, 128):
         cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address + offset], predicate=predicate)
 

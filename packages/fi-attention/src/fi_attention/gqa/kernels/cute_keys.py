@@ -1,13 +1,25 @@
 """Where a request's keys lie, for the CuTe DSL kernels. Every index is checked here before it is used."""
 
+from typing import Any, NamedTuple
+
 import cutlass
 from cutlass import Boolean, Int32, Uint32, cute
 
+from fi_attention.gqa.kernels.cute_sight import find_positions, floor_of
 from fi_attention.gqa.kernels.work import MAX_KEYS
-from fi_core.kernels.cute_parts import report
+from fi_core.kernels.cute_parts import pick, report
 
 
-def find_keys(keys, request):
+class Request(NamedTuple):
+    origin: Any
+    kv_len: Any
+    diagonal: Any  # the key at which its first query sits
+    kv_offset: Any
+    floor: Any  # the first key that any query may see
+    failed: Any
+
+
+def _find_keys(keys, request):
     """The origin and count of a request's keys, and whether it failed. A failed request has no keys."""
 
     def outside(name, value, low, high, applies=True):
@@ -33,6 +45,14 @@ def find_keys(keys, request):
             failed |= outside("last_page_len", last, 0, page_size, (length > 0) & ~failed)
             length = cutlass.select_(length > 0, Int32((length - 1) * page_size + last), Int32(0))
     return Int32(origin), Int32(cutlass.select_(failed, Int32(0), Int32(length))), failed
+
+
+def find_request(keys, rule, request, q_len):
+    origin, kv_len, failed = _find_keys(keys, request)
+    diagonal, kv_offset, bad_offsets = find_positions(rule, request, q_len, kv_len, keys.errors)
+    kv_len = pick(bad_offsets, 0, kv_len)
+    floor = cutlass.min(floor_of(rule, diagonal), kv_len)
+    return Request(origin, kv_len, diagonal, kv_offset, floor, failed | bad_offsets)
 
 
 def read_page(keys, origin, key):

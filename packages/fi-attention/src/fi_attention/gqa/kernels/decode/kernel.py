@@ -8,31 +8,16 @@ other (`stream`). Requests that cross a share's border are put together at the e
 import functools
 
 import cutlass
-from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Int64, cute
 from cutlass.memory import SmemAllocator
 
-from fi_attention.gqa.kernels.cute_keys import find_keys
-from fi_attention.gqa.kernels.cute_sight import floor_of
+from fi_attention.gqa.kernels.cute_keys import find_request
 from fi_attention.gqa.kernels.decode.combine import WARPS, Combine, Share
 from fi_attention.gqa.kernels.decode.stream import Stream
 from fi_attention.gqa.kernels.work import Keys, Rule, Scoring
+from fi_core.kernels.cute_parts import ceil_div, count_lanes, running_sum
 
 LEAST_KEYS = 128  # of a block: a smaller share is read sooner than its partial result is merged
-
-
-def ceil_div(a, b):
-    return Int32(Uint32(a + b - 1) // Uint32(b))
-
-
-def running_sum(value):
-    for distance in (1, 2, 4, 8, 16):
-        lower = cute.arch.shuffle_sync_up(value, distance, mask_and_clamp=0)
-        value += Int32(cutlass.select_(cute.arch.lane_idx() >= distance, lower, Int32(0)))
-    return value
-
-
-def count_lanes(condition):
-    return Int32(cute.arch.popc(cute.arch.vote_ballot_sync(condition)))
 
 
 class DecodeAttention:
@@ -42,12 +27,12 @@ class DecodeAttention:
     @cute.jit
     def __call__(
         self, heads: Int32, blocks: Int32, grid_z: Int32, q, k, v, kv_indptr, page_ids, last_page_len, kv_lens,
-        mask_bits, mask_indptr, sinks, device_scale, device_out_scale, out, lse, partials, errors: Int64,
-        scale: Float32, out_scale: Float32, soft_cap, stamp: Int64, block: Int32, window: Int32, requests: Int32,
-        stream,
+        q_offsets, kv_offsets, mask_bits, mask_indptr, sinks, device_scale, device_out_scale, out, lse, partials,
+        errors: Int64, scale: Float32, out_scale: Float32, soft_cap, block: Int32, window: Int32, requests: Int32,
+        stamp: Int64, stream,
     ):  # fmt: skip
         keys = Keys(k, kv_indptr, page_ids, last_page_len, kv_lens, errors)
-        rule = Rule(block, window, None, None, mask_bits, mask_indptr)
+        rule = Rule(block, window, q_offsets, kv_offsets, mask_bits, mask_indptr)
         scoring = Scoring(scale, out_scale, soft_cap, sinks, device_scale, device_out_scale)
         self.kernel(q, keys, v, rule, scoring, out, lse, partials, stamp, requests, q.shape[0] // requests).launch(
             grid=(heads, blocks, 1), block=(32 * WARPS, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
@@ -64,10 +49,9 @@ class DecodeAttention:
         self.run(stream, combine, starts, functools.partial(self.measure, keys, rule, q_len), requests)
 
     def measure(self, keys, rule, q_len, request):
-        """`find_keys`, the first key that a query sees, and the steps from there. Writing zeros also takes a step."""
-        origin, length, failed = find_keys(keys, request)
-        floor = floor_of(rule, length - q_len)
-        return origin, length, failed, floor, cutlass.max(ceil_div(length - floor, self.step), 1)
+        """The request and its steps. One that sees no key takes a step too, so that some warp writes its zeros."""
+        found = find_request(keys, rule, request, q_len)
+        return found, cutlass.max(ceil_div(found.kv_len - found.floor, self.step), 1)
 
     @cute.jit
     def run(self, stream: cutlass.Constexpr, combine: cutlass.Constexpr, starts, measure: cutlass.Constexpr, requests):
@@ -75,12 +59,12 @@ class DecodeAttention:
         share = Share(*map(cute.arch.make_warp_uniform, share))
         attend, finish, step = stream.attend, combine.finish_piece, self.step
         while (position < share.end) & (share.begin < share.end):
-            origin, length, failed, floor, steps = measure(request)
-            stop = position + steps
+            found, steps = measure(request)
+            stop, floor = position + steps, found.floor
             if stop > share.begin:
                 key_first = floor + cutlass.max(share.begin - position, 0) * step
-                key_end = cutlass.min(floor + (cutlass.min(share.end, stop) - position) * step, length)
-                result = attend(request, origin, length, failed, key_first, key_end, key_first == floor)
+                key_end = cutlass.min(floor + (cutlass.min(share.end, stop) - position) * step, found.kv_len)
+                result = attend(request, found, key_first, key_end, key_first == floor)
                 finish(result, share, request, position, stop)
             request, position = request + 1, stop
         cute.arch.sync_threads()

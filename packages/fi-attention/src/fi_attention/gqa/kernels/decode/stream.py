@@ -14,7 +14,7 @@ from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
 from fi_attention.gqa.kernels import cute_rows
 from fi_attention.gqa.kernels.cute_keys import is_bad_page, read_page
 from fi_attention.gqa.kernels.cute_rows import SLACK, across, choose, exp2, finite_or_zero, place_of
-from fi_attention.gqa.kernels.cute_sight import unplanned_row, visible_keys
+from fi_attention.gqa.kernels.cute_sight import find_bits, row_of, sight_of, visible_keys
 from fi_core.kernels.cute_parts import load_words, multiply_add, pack_pair, read_once_policy, widen_fp8
 
 
@@ -49,11 +49,11 @@ class Stream:
         )
 
     @cute.jit
-    def attend(self, request, origin, length, failed, key_first, key_end, has_sinks):
+    def attend(self, request, found, key_first, key_end, has_sinks):
         """Each turn of the loop computes one step, and loads the next into the registers that it has just freed."""
-        step, page = self.step, self.first_page(origin, key_first, key_end)
-        sights, bad_mask = self.start(request, length, key_end)
-        failed |= bad_mask
+        step, origin = self.step, found.origin
+        page = self.first_page(origin, key_first, key_end)
+        sights, failed = self.start(request, found, key_end)
         if key_first < key_end:
             place, page, failed = self.advance(origin, page, key_first, key_end, failed)
             if ~failed:
@@ -116,16 +116,17 @@ class Stream:
             assign(self.queries[None, tile], words)
             self.scale[tile] = cute_rows.scaled(self.scoring.scale, self.scoring.device_scale) * factor
 
-    def start(self, request, length, key_end):
-        """Clear the sums. Returns what each of this lane's rows sees, and whether the request's mask is bad."""
+    def start(self, request, found, key_end):
+        """Clear the sums. Returns what each of this lane's rows sees, and whether the request has a bad index."""
         self.values.fill(0.0)
         self.total.fill(0.0)
         self.peak.fill(-math.inf)
-        rows = [
-            unplanned_row(self.rule, request, self.q_len, length, self.own_place(tile)[0], key_end, self.keys.errors)
-            for tile in range(self.tiles)
-        ]
-        return tuple(sight for sight, _ in rows), rows[0][1]
+        *bits, bad_mask = find_bits(
+            self.rule, request, request * self.q_len, self.q_len, found.kv_len, self.keys.errors
+        )
+        sight = sight_of(self.rule, found.diagonal, found.kv_offset, found.kv_len, 0, *bits)
+        rows = (row_of(sight, self.rule.block, self.own_place(tile)[0], key_end) for tile in range(self.tiles))
+        return tuple(rows), found.failed | bad_mask
 
     def load_keys(self, place):
         address = self.keys.k[*place, self.head, None].iterator.toint()

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from fi_attention.gqa.kernels.general.records import UNSPLIT, finite_or_zero, read_record, store_rows
+from fi_attention.gqa.kernels.general.records import UNSPLIT, finite_or_zero, padded, read_record, store_rows
 from fi_attention.gqa.kernels.general.requests import has_bad_page, locate
 from fi_attention.gqa.kernels.general.sight import allowed_by_bits, horizon_of
 from fi_attention.gqa.kernels.work import TANH_REACH, TANH_SERIES, Header, Keys, Piece, Sight
@@ -13,11 +13,6 @@ from fi_core.kernels.formats import widen
 from fi_core.kernels.parts import at, wait_for_inputs
 
 LOG2_E, REACH, SERIES = map(tl.constexpr, (math.log2(math.e), TANH_REACH, TANH_SERIES))
-
-
-@triton.constexpr_function
-def _padded(size):
-    return max(16, triton.next_power_of_2(size))
 
 
 @triton.jit
@@ -48,7 +43,7 @@ def attend(
     if device_out_scale is not None:
         out_scale *= tl.load(device_out_scale.ptr)
     rows = tl.arange(0, ROWS)
-    qk_columns, v_columns = tl.arange(0, _padded(QK_SIZE))[None, :], tl.arange(0, _padded(V_SIZE))[None, :]
+    qk_columns, v_columns = tl.arange(0, padded(QK_SIZE))[None, :], tl.arange(0, padded(V_SIZE))[None, :]
     present = rows < piece.q_count * GROUP
     where = (piece.q_first + rows[:, None] // GROUP, head * GROUP + rows[:, None] % GROUP, qk_columns)
     queries = widen(tl.load(at(q, where), present[:, None] & (qk_columns < QK_SIZE), 0.0), DTYPE)
@@ -61,7 +56,7 @@ def attend(
 
     peak = tl.full((ROWS,), -float("inf"), tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
-    values = tl.zeros((ROWS, _padded(V_SIZE)), tl.float32)
+    values = tl.zeros((ROWS, padded(V_SIZE)), tl.float32)
     for first in range(piece.key_first, key_end, KEYS):
         key = first + tl.arange(0, KEYS)
         # Slots past the end are never loaded: they may hold NaN, which a weight of zero would not remove.

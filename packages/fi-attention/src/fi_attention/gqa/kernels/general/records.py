@@ -10,6 +10,11 @@ from fi_core.kernels.parts import at
 UNSPLIT = tl.constexpr(work.UNSPLIT)
 
 
+@triton.constexpr_function
+def padded(size):
+    return max(16, triton.next_power_of_2(size))
+
+
 @triton.jit
 def write_record(table, index, record, present, FIRST: tl.constexpr = 0):
     for word in tl.static_range(len(record)):

@@ -11,7 +11,6 @@ from cutlass import Int32, Int64, Uint32, const_expr, cute
 from fi_attention.gqa.kernels.cute_keys import is_bad_page, read_page
 from fi_attention.gqa.kernels.hopper.shared import FAILED, tile_count
 from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES, chunk_of, own_chunks, store_widened
-from fi_attention.gqa.kernels.work import Keys
 from fi_core.kernels.cute_parts import (
     BOX_COLUMNS,
     arrive,
@@ -39,9 +38,9 @@ def copying_warps(cache, keys):
 class TileCopy:
     """Copies part `part` of each tile, out of `copying_warps`."""
 
-    def __init__(self, config, shared, cache, descriptor, tiles, ring, page_ids, errors, part):
+    def __init__(self, config, shared, cache, descriptor, tiles, ring, keys, part):
         self.config, self.shared, self.cache, self.descriptor = config, shared, cache, descriptor
-        self.tiles, self.ring, self.keys = tiles, ring, Keys(cache, None, page_ids, None, None, errors)
+        self.tiles, self.ring, self.keys = tiles, ring, keys
         self.lane, self.box, self.size = cute.arch.lane_idx(), box_rows(cache, config.keys), cache.shape[-1]
         own_rows = config.keys // copying_warps(cache, config.keys)
         self.first_row, self.boxes = part * own_rows, own_rows // self.box

@@ -6,7 +6,7 @@ from cutlass import Int32, Uint32, cute
 from fi_attention.gqa.kernels.hopper.shared import HEAD, NO_MORE_WORK
 from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES
 from fi_attention.gqa.kernels.work import RECORD_WORDS, Header
-from fi_core.kernels.cute_parts import load_box
+from fi_core.kernels.cute_parts import arrive, load_box, pick
 
 TICKETS = Header._fields.index("sharing_ticket")
 
@@ -27,30 +27,45 @@ class Load:
         self.config, self.shared, self.copy, self.lane = config, shared, copy, cute.arch.lane_idx()
 
     @cute.jit
-    def lead(self, q_map, q_bytes: cutlass.Constexpr, plan, heads, section):
-        """A queue's tickets count through sections of heads, then pieces, then the heads of a section."""
-        block, turn, step = Int32(cute.arch.block_idx()[0]), Int32(0), Int32(0)
-        # Most often this is the first piece. Reading it along with the header spares a trip to L2.
-        guess = cutlass.min(Int32(Uint32(block) // Uint32(section)) + 1, plan.shape[0] - 1)
-        word = plan[guess if self.lane >= RECORD_WORDS else Int32(0), self.lane % RECORD_WORDS]
-        sharing_workers = cute.arch.shuffle_sync(word, Header._fields.index("sharing_workers"))
-        queue = Int32(block >= sharing_workers)
-        ticket = block - queue * sharing_workers
-        while ticket < queue_of(plan, queue)[1] * heads:
-            first, pieces = queue_of(plan, queue)
-            row, member = Uint32(ticket) // Uint32(section), Uint32(ticket) % Uint32(section)
-            head, index = Int32(row // Uint32(pieces) * Uint32(section) + member), Int32(row % Uint32(pieces))
-            word = plan[1 + first + index, self.lane % RECORD_WORDS]
+    def lead(self, q_map, q_bytes: cutlass.Constexpr, plan, heads, section, is_direct, head):
+        """Without a planner, the only piece is already in the mailbox, and `head` is its head."""
+        turn, step, queue = Int32(0), Int32(0), Int32(0)
+        if ~is_direct:
+            queue, ticket = self.first_ticket(plan, section)
+            head = self.fetch_piece(turn, plan, queue, ticket, heads, section)
+        while head != NO_MORE_WORK:
             self.shared.q_ring.wait_empty(turn)
-            self.announce(turn, word, head)
+            self.announce(turn, head)
             self.load_queries(q_map, q_bytes, turn, head)
             step = self.copy.copy_piece(turn, head, step)
+            turn, head = turn + 1, Int32(NO_MORE_WORK)
             # Taking the ticket no sooner than this keeps blocks from claiming work that others could start.
-            ticket, turn = self.take_ticket(plan, queue, heads), turn + 1
-            if ticket >= queue_of(plan, queue)[1] * heads:
-                queue ^= 1
+            if ~is_direct:
                 ticket = self.take_ticket(plan, queue, heads)
-        self.announce(turn, Int32(0), Int32(NO_MORE_WORK))
+                if ticket >= queue_of(plan, queue)[1] * heads:
+                    queue ^= 1
+                    ticket = self.take_ticket(plan, queue, heads)
+                head = self.fetch_piece(turn, plan, queue, ticket, heads, section)
+        self.announce(turn, head)
+
+    def first_ticket(self, plan, section):
+        block = Int32(cute.arch.block_idx()[0])
+        # Most often this is the first piece. Reading it along with the header spares a trip to L2.
+        guess = cutlass.min(Int32(Uint32(block) // Uint32(section)) + 1, plan.shape[0] - 1)
+        word = plan[pick(self.lane >= RECORD_WORDS, guess, 0), self.lane % RECORD_WORDS]
+        sharing_workers = cute.arch.shuffle_sync(word, Header._fields.index("sharing_workers"))
+        queue = Int32(block >= sharing_workers)
+        return queue, block - queue * sharing_workers
+
+    @cute.jit
+    def fetch_piece(self, turn, plan, queue, ticket, heads, section):
+        """A queue's tickets count through sections of heads, then pieces, then the heads of a section."""
+        (first, pieces), head, slot = queue_of(plan, queue), Int32(NO_MORE_WORK), self.shared.slot(turn)
+        if ticket < pieces * heads:
+            row, member = Uint32(ticket) // Uint32(section), Uint32(ticket) % Uint32(section)
+            head, index = Int32(row // Uint32(pieces) * Uint32(section) + member), Int32(row % Uint32(pieces))
+            slot[self.lane % RECORD_WORDS] = plan[1 + first + index, self.lane % RECORD_WORDS]
+        return head
 
     @cute.jit
     def take_ticket(self, plan, queue, heads):
@@ -69,14 +84,10 @@ class Load:
             turn += 1
             head = self.shared.wait_for_head(turn)
 
-    @cute.jit
-    def announce(self, turn, word, head):
-        slot = self.shared.slot(turn)
-        if self.lane <= HEAD:
-            slot[self.lane] = head if self.lane == HEAD else word
+    def announce(self, turn, head):
+        self.shared.slot(turn)[HEAD] = head
         cute.arch.sync_warp()
-        with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive(self.shared.mail_ring.full(turn))
+        arrive(self.shared.mail_ring.full(turn), self.lane == 0)
 
     @cute.jit
     def load_queries(self, q_map, q_bytes: cutlass.Constexpr, turn, head):

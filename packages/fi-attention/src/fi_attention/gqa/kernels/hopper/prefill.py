@@ -5,7 +5,7 @@ share the buffers and rings that are laid out here.
 """
 
 import cutlass
-from cutlass import Float32, Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental.cuda.tensor_map import TensorMap
 from cutlass.experimental.primitives import prefetch_tensormap
@@ -14,36 +14,39 @@ from cutlass.memory import SmemAllocator
 from fi_attention.gqa.kernels.cute_rows import product_dtype
 from fi_attention.gqa.kernels.hopper.compute import Compute
 from fi_attention.gqa.kernels.hopper.copy import TileCopy, box_rows, copying_warps
+from fi_attention.gqa.kernels.hopper.direct import Direct
 from fi_attention.gqa.kernels.hopper.load import Load
 from fi_attention.gqa.kernels.hopper.output import Output
 from fi_attention.gqa.kernels.hopper.shared import MAILBOX_SLOTS, MAILBOX_WORDS, Shared
 from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES
-from fi_attention.gqa.kernels.work import Rule, Scoring
-from fi_core.kernels.cute_parts import in_units, make_ring, prefetch_row, row_map, tensor_map
+from fi_attention.gqa.kernels.work import Keys, Rule, Scoring
+from fi_core.kernels.cute_parts import in_units, make_ring, row_map, tensor_map
 
 
 class PrefillAttention:
-    def __init__(self, group, fanout, rows, keys, q_stages, kv_stages, loader_registers):
+    def __init__(self, group, fanout, rows, keys, q_stages, kv_stages, loader_registers, alignment):
         self.q_stages, self.kv_stages, self.loader_registers = q_stages, kv_stages, loader_registers
-        self.group, self.fanout, self.rows, self.keys = group, fanout, rows, keys
+        self.group, self.fanout, self.rows, self.keys, self.alignment = group, fanout, rows, keys, alignment
         self.teams = rows // 64  # the warpgroups that multiply
         at_launch = 512 // (self.teams + 1) // 8 * 8  # registers of each thread, which the warpgroups then trade
         self.team_registers = (at_launch * (self.teams + 1) - loader_registers) // self.teams
 
     @cute.jit
     def __call__(
-        self, blocks: Int32, grid_y: Int32, grid_z: Int32, q, k, v, page_ids, mask_bits, sinks, device_scale,
-        device_out_scale, out, lse, plan, partials, errors: Int64, scale: Float32, out_scale: Float32, soft_cap,
-        block: Int32, section: Int32, stream,
+        self, blocks: Int32, grid_y: Int32, grid_z: Int32, q, k, v, kv_indptr, page_ids, last_page_len, kv_lens,
+        q_offsets, kv_offsets, mask_bits, mask_indptr, sinks, device_scale, device_out_scale, out, lse, partials,
+        errors: Int64, scale: Float32, out_scale: Float32, soft_cap, block: Int32, window: Int32, requests: Int32,
+        q_indptr, plan, section: Int32, stream,
     ):  # fmt: skip
         q_box = [8 * ROW_BYTES // q.element_type.width, self.group, self.rows // self.group]
         q_map = k_map = v_map = tensor_map(q, q.shape[::-1], in_units(q)[::-1], q_box)
         if cutlass.const_expr(box_rows(k, self.keys) > 1):
             k_map, v_map = (row_map(x, in_units(x)[-2], box_rows(x, self.keys)) for x in (k, v))
-        rule = Rule(block, None, None, None, mask_bits, None)  # the plan has the rest
+        keys = Keys(k, kv_indptr, page_ids, last_page_len, kv_lens, errors)
+        rule = Rule(block, window, q_offsets, kv_offsets, mask_bits, mask_indptr)
         scoring = Scoring(scale, out_scale, soft_cap, sinks, device_scale, device_out_scale)
         self.kernel(
-            q_map, k_map, v_map, q, k, v, page_ids, rule, scoring, out, lse, plan, partials, errors, section
+            q_map, k_map, v_map, q, q_indptr, keys, v, rule, scoring, out, lse, plan, partials, requests, section
         ).launch(
             grid=(blocks, 1, 1), block=(128 + 128 * self.teams, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
         )
@@ -73,35 +76,36 @@ class PrefillAttention:
         q_map: cutlass.GridConstant[TensorMap],
         k_map: cutlass.GridConstant[TensorMap],
         v_map: cutlass.GridConstant[TensorMap],
-        q, k, v, page_ids, rule, scoring, out, lse, plan, partials, errors: Int64,
-        section: Int32,
+        q, q_indptr, keys, v, rule, scoring, out, lse, plan, partials, requests: Int32, section: Int32,
     ):  # fmt: skip
+        """A `section` of 0 says that no planner has run."""
+        k, heads, is_direct = keys.k, q.shape[1] // self.group, section == 0
         warp, copiers = cute.arch.make_warp_uniform(cute.arch.warp_idx()), copying_warps(k, self.keys)
         shared = self.allocate(product_dtype(k), k.shape[-1], v.shape[-1])
         if cute.arch.thread_idx()[0] == 0:
             initialise(shared, copiers, 4 * self.teams, (q_map, k_map, v_map))
         cute.arch.sync_threads()
-        prefetch_if_small(q)
-        if cutlass.const_expr(page_ids is None):
-            prefetch_if_small(k)
-            prefetch_if_small(v)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
+        head = Int32(0)
+        if is_direct & (warp == 0):
+            direct = Direct(self, q, q_indptr, keys, rule, requests)
+            head = direct.write_piece(shared.slot(0), plan, heads, partials.shape[0])
 
         if warp < 4:
             if cutlass.const_expr(self.teams > 1):
                 cute.arch.setmaxregister_decrease(self.loader_registers)
             # Even warps copy keys, and odd ones values.
             if warp == 0:
-                leader_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, page_ids, errors, 0)
+                leader_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, keys, 0)
                 Load(self, shared, leader_k).lead(
-                    q_map, q.element_type.width // 8, plan, out.shape[1] // self.group, section
+                    q_map, q.element_type.width // 8, plan, heads, section, is_direct, head
                 )
             elif (warp & 1 == 1) & (warp < 2 * copiers):
-                copy_v = TileCopy(self, shared, v, v_map, shared.v, shared.v_ring, page_ids, errors, warp >> 1)
+                copy_v = TileCopy(self, shared, v, v_map, shared.v, shared.v_ring, keys, warp >> 1)
                 Load(self, shared, copy_v).follow()
             elif cutlass.const_expr(copiers == 2):
-                copy_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, page_ids, errors, 1)
+                copy_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, keys, 1)
                 Load(self, shared, copy_k).follow()
             cute.arch.inline_ptx("cp.async.wait_all;")
         else:
@@ -109,16 +113,6 @@ class PrefillAttention:
                 cute.arch.setmaxregister_increase(self.team_registers)
             output = Output(self.group, warp - 4, out, lse, partials)
             Compute(self, shared, warp - 4, output, q.element_type, rule, scoring, gathered=copiers > 1).run()
-
-
-@cute.jit
-def prefetch_if_small(rows):
-    """Bring `[tokens, heads, size]` into L2 while the planner runs, if that takes at most one row for each thread."""
-    threads, heads = cute.arch.block_dim()[0], Uint32(rows.shape[1])
-    index, count = Uint32(cute.arch.block_idx()[0] * threads + cute.arch.thread_idx()[0]), Int64(rows.shape[0]) * heads
-    if (index < count) & (count <= cute.arch.grid_dim()[0] * threads):
-        row = rows[Int32(index // heads), Int32(index % heads), None]
-        prefetch_row(row.iterator.toint(), rows.shape[2] * rows.element_type.width // 8)
 
 
 def initialise(shared, copiers, computers, descriptors):

@@ -8,7 +8,7 @@ from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from fi_attention.gqa.kernels import cute_rows
 from fi_attention.gqa.kernels.cute_rows import SLACK, across, choose, exp2, finite_or_zero, place_of
-from fi_attention.gqa.kernels.cute_sight import planned_row, visible_keys
+from fi_attention.gqa.kernels.cute_sight import row_of, visible_keys
 from fi_core.kernels.cute_parts import by_row
 
 
@@ -43,7 +43,7 @@ class Softmax:
         queries = [Int32(Uint32(self.first_row + 8 * row) // self.config.group) for row in range(2)]
         if self.rule.bits is not None:
             queries = [cutlass.min(query, piece.q_count - 1) for query in queries]
-        rows = [planned_row(sight, self.rule.block, query, piece.key_end) for query in queries]
+        rows = [row_of(sight, self.rule.block, query, piece.key_end) for query in queries]
         return [visible_keys(row, self.rule.bits, first) for row in rows]
 
     def transform(self, row):

@@ -1,0 +1,96 @@
+"""Sizes attention's launches from the shapes of its tensors, which bound the lengths that only the device knows."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from fi_attention.gqa import specs
+from fi_attention.gqa.kernels.work import PARCEL_COLUMNS, PARCEL_WORDS, RECORD_WORDS
+from fi_core import Card, Spec
+from fi_core.gpu import Grid
+
+_MAX_PARTIAL_BYTES = 48 << 20
+# Splitting so few keys would cost more than the launch of the merge.
+_NEVER_SPLIT_KEYS = 512
+# Heads whose pieces run together. With more, too few blocks at a time would share one head's keys in L2.
+_SECTION_HEADS = 8
+
+
+class Decode(NamedTuple):
+    spec: Spec
+    grid: Grid
+    scratch_size: int
+
+
+class Pieces(NamedTuple):
+    kernels: specs.Planned
+    grid: Grid
+    plan_shape: tuple[int, int]
+    partials_shape: tuple[int, int, int, int]
+    section: int  # or 0, for no planner
+
+
+class Schedule(NamedTuple):
+    """The ways to run a call, best first."""
+
+    decode: Decode | None
+    hopper: Pieces | None
+    general: Pieces
+
+
+def _decode(layer: specs.Layer, heads: int, mean_rows: float) -> Decode | None:
+    rows, blocks = 8 if mean_rows <= 8 else specs.FEW_ROWS, max(layer.card.sm_count // heads, 1)
+    spec = specs.hopper_decode(layer, rows) if mean_rows <= rows else None
+    parcels = blocks * heads * rows * layer.v_size // PARCEL_COLUMNS
+    return Decode(spec, (heads, blocks, 1), parcels * PARCEL_WORDS) if spec else None
+
+
+def _pieces(layer: specs.Layer, kernels: specs.Planned, heads: int, requests: int, tokens: int, keys: float) -> Pieces:
+    """`keys` bounds a request's, and is 0 to forbid splits."""
+    tile_tokens, workers = kernels.rows // layer.group, kernels.workers
+    # Every request may end in a part of a tile, and so may the padding.
+    tiles = min((tokens + (requests + 1) * (tile_tokens - 1)) // tile_tokens, tokens)
+    if not layer.q_indptr:
+        tiles = requests * math.ceil(tokens / requests / tile_tokens)
+    # Whole prompts that give each worker about two tiles balance as they are.
+    is_balanced = keys <= _NEVER_SPLIT_KEYS or (keys <= tokens and tokens / tile_tokens * heads >= 1.9 * workers)
+    slots = (
+        0 if is_balanced else min(4 * workers, _MAX_PARTIAL_BYTES // (4 * kernels.rows * layer.partial_width)) // heads
+    )
+    pieces, section = tiles + slots, specs.largest_divisor(heads, _SECTION_HEADS)
+    if kernels.attend.compiler == "triton":
+        grid = pieces * section, heads // section, 1
+    else:
+        grid, parts = (min(workers, pieces * heads), 1, 1), workers // (tiles * heads)
+        # Pieces for one wave need no planner if they are short, or so finely cut that few workers stay idle.
+        if 0 < requests < 32 and tiles * heads <= 2 * workers and (parts >= 4 or keys <= 1024 * max(parts, 1)):
+            slots = min(slots, workers // heads) * (workers // heads > tokens // tile_tokens)
+            pieces, section = 0, 0
+            grid = max(tiles, slots) * heads, 1, 1
+    shapes = (1 + pieces + slots // 2, RECORD_WORDS), (slots, heads, kernels.rows, layer.partial_width)
+    return Pieces(kernels, grid, *shapes, section)
+
+
+@functools.lru_cache(4096)  # spares every layer after the first this arithmetic
+def schedule(
+    card: Card, q_shape: torch.Size, v_shape: torch.Size, requests: int, pages: int, batch_invariant: bool, *kinds: Any
+) -> Schedule:
+    """`pages` bounds a request's, and `kinds` are the fields of a `Layer` from `q` on."""
+    (tokens, q_heads, qk_size), (*slots, kv_heads, v_size) = q_shape, v_shape
+    layer = specs.Layer(card, qk_size, v_size, q_heads // kv_heads, slots[1] if len(slots) == 2 else None, *kinds)
+    for name, dtype in ("q", layer.q), ("out", layer.out):
+        if dtype is torch.float32:
+            raise ValueError(f"{name} has dtype torch.float32, but on a GPU it needs 16 bits or torch.float8_e4m3fn")
+    # An invariant call must not choose its kernel, or cut its keys, by the batch.
+    mean_rows = math.inf if batch_invariant else tokens * layer.full_group / max(requests, 1)
+    heads, keys = q_heads // layer.group, 0 if batch_invariant else pages * (layer.page_size or 1)
+    sizes, share = (heads, requests, tokens, keys), tokens * q_heads / (specs.TEAM_ROWS * card.sm_count)
+    # Short tiles multiply a third more slowly. They pay where memory sets the pace, or tall ones leave workers idle.
+    is_short = (not layer.q_indptr and mean_rows <= 2 * specs.TEAM_ROWS) or (share <= 1 and 0 < share * keys <= 2048)
+    hopper = specs.hopper_prefill(layer, is_short) if slots[0] else None  # the copy engine needs a cache that exists
+    general = specs.general(layer, few_rows=mean_rows <= specs.FEW_ROWS)
+    return Schedule(
+        _decode(layer, kv_heads, mean_rows), hopper and _pieces(layer, hopper, *sizes), _pieces(layer, general, *sizes)
+    )
