@@ -83,7 +83,8 @@ def attention(
         if kernels is general.kernels:
             gpu.launch(kernels.attend, grid, q, k, v, page_ids, mask_bits, *tensors, plan, partials, *numbers, section)
         elif not gpu.try_launch(
-            kernels.attend, grid, q, k, v, *tables, *tensors, partials, *numbers, window, requests, q_indptr, plan, section
+            kernels.attend, grid, q, k, v, *tables, *tensors, partials, *numbers, window, requests,
+            q_indptr, plan, section,
         ):  # fmt: skip
             continue
         if slots > 1:

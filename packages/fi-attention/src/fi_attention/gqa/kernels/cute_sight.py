@@ -39,7 +39,7 @@ def find_positions(rule, request, q_len, kv_len, errors):
 
 
 def find_bits(rule, request, q_first, q_len, kv_len, errors, applies=True):
-    """A `Sight`'s `masked_from` and `pitch`, the bit of a request's first query and key, and whether they do not fit."""
+    """A `Sight`'s `masked_from` and `pitch`, the bit of a request's first query and key, and if the mask is short."""
     if rule.bits is None:
         return Int32(0), Int32(0), Int64(0), Boolean(False)
     if cute.rank(rule.bits) == 2:
