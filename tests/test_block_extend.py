@@ -131,17 +131,16 @@ def test_offsets_reach_the_kernels(kernel_device):
 
 @each_kind
 @pytest.mark.parametrize(
-    ("q_offsets", "kv_offsets", "needed"),
-    [([60, 16], None, False), ([68, 16], [8, 0], False), (None, [8, 4], False), ([60, 12], None, True),
-     ([61, 16], [1, 0], True), (None, [0, 2], True)],
-)  # fmt: skip
-def test_host_offsets_that_change_nothing_leave_a_step_one_launch(kind, q_offsets, kv_offsets, needed):
+    ("q_offsets", "kv_offsets"),
+    [([60, 16], None), (None, [8, 4]), ([60, 12], None), ([61, 16], [1, 0]), (None, [0, 2])],
+)
+def test_a_step_of_small_blocks_is_one_launch(kind, q_offsets, kv_offsets):
     case = make_case(kind, CPU, 4, [4, 4], [64, 20], q_offsets, kv_offsets)
     wrapper = plan(make_wrapper(kind, CPU, 4), case)
     case.expected().check(*run(wrapper, case))
     with fi_core.dry_run("h100") as specs:
         run(wrapper, case)
-    assert (len(specs) > 1) == needed
+    assert [spec.name for spec in specs] == ["DecodeAttention"]
 
 
 @each_kind

@@ -238,7 +238,7 @@ def test_warm_up_lists_the_kernels_of_steps_that_it_did_not_try(block, card):
     listed = diffusion_kernel_specs(config, limits, Rule.count(1), torch.bfloat16, card)
     runner = BlockRunner(Llama(config, torch.bfloat16, "meta"), limits, Rule.count(1), steps=8)
     with fi_core.dry_run(card) as used:
-        for _ in range(50):
+        for _ in range(300):
             requests = round(limits.max_batch ** draw.random())
             blocks = max(round((limits.chunk // block) ** draw.random()), requests)
             runner.store(runner.prompts.view(blocks * block, requests))

@@ -13,7 +13,7 @@ def checked_block_size(dllm_block_size: int) -> int:
 
 
 def mask_of_one(block: int, q_offset: int, kv_offset: int, q: Tensor, k: Tensor) -> Mask:
-    """Offsets that change nothing are left out, which saves two fills and opens the one-launch kernel."""
+    """Offsets that change nothing are left out, which saves two fills."""
     if kv_offset % block == 0 and q_offset - kv_offset == k.shape[0] - q.shape[0]:
         return Mask(block)
     # A fill takes its value as an argument. A copy from the host would wait, and could not be captured.
@@ -42,21 +42,6 @@ def _keys_before_queries(tables: Tables, page_size: int) -> Tensor:
     assert q_indptr is not None and kv_indptr is not None
     keys = kv_indptr.diff() if last_page_len is None else get_seq_lens(kv_indptr, last_page_len, page_size)
     return keys - q_indptr.diff()
-
-
-def change_nothing(mask: Mask, tables: Tables, page_size: int) -> bool:
-    """Whether the host can see that the offsets are the defaults, moved by whole blocks."""
-    block, q_offsets, kv_offsets, *_ = mask
-    q_indptr, kv_indptr, _, last_page_len = tables
-    assert block is not None
-    if kv_offsets is not None and (not kv_offsets.is_cpu or (kv_offsets % block).any()):
-        return False
-    if q_offsets is None:
-        return True
-    if not all(table is None or table.is_cpu for table in (q_offsets, q_indptr, kv_indptr, last_page_len)):
-        return False
-    lead = q_offsets if kv_offsets is None else q_offsets - kv_offsets
-    return bool((lead == _keys_before_queries(tables, page_size)).all())
 
 
 def fill_buffers(

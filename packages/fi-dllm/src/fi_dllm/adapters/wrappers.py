@@ -50,8 +50,6 @@ class _BlockExtendWrapper(Wrapper):
             offsets.check_offsets(name, given, batch.requests, self.device)
             if given is not None and buffers is not None and getattr(buffers, name) is None:
                 raise ValueError(f"{name} is given, but in graph mode needs {name}_buf")
-        if buffers is None and offsets.change_nothing(Mask(self._block, q_offsets, kv_offsets), tables, page_size):
-            q_offsets = kv_offsets = None  # open to the one-launch kernel
         q_offsets, kv_offsets = (offsets.on_device(given, self.device) for given in (q_offsets, kv_offsets))
 
         if buffers is None:

@@ -15,7 +15,8 @@ class Request(NamedTuple):
     kv_len: Any
     diagonal: Any  # the key at which its first query sits
     kv_offset: Any
-    floor: Any  # the first key that any query may see
+    floor: Any  # no query sees a key before this one,
+    end: Any  # or from this one on
     failed: Any
 
 
@@ -50,9 +51,11 @@ def _find_keys(keys, request):
 def find_request(keys, rule, request, q_len):
     origin, kv_len, failed = _find_keys(keys, request)
     diagonal, kv_offset, bad_offsets = find_positions(rule, request, q_len, kv_len, keys.errors)
-    kv_len = pick(bad_offsets, 0, kv_len)
-    floor = cutlass.min(floor_of(rule, diagonal), kv_len)
-    return Request(origin, kv_len, diagonal, kv_offset, floor, failed | bad_offsets)
+    end = kv_len = pick(bad_offsets, 0, kv_len)
+    if rule.q_offsets is not None:
+        end = cutlass.min(cutlass.max(diagonal + q_len + rule.block - 1, 0), kv_len)
+    floor = cutlass.min(floor_of(rule, diagonal), end)
+    return Request(origin, kv_len, diagonal, kv_offset, floor, end, failed | bad_offsets)
 
 
 def read_page(keys, origin, key):

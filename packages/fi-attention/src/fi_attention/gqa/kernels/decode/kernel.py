@@ -51,7 +51,7 @@ class DecodeAttention:
     def measure(self, keys, rule, q_len, request):
         """The request and its steps. One that sees no key takes a step too, so that some warp writes its zeros."""
         found = find_request(keys, rule, request, q_len)
-        return found, cutlass.max(ceil_div(found.kv_len - found.floor, self.step), 1)
+        return found, cutlass.max(ceil_div(found.end - found.floor, self.step), 1)
 
     @cute.jit
     def run(self, stream: cutlass.Constexpr, combine: cutlass.Constexpr, starts, measure: cutlass.Constexpr, requests):
@@ -63,7 +63,7 @@ class DecodeAttention:
             stop, floor = position + steps, found.floor
             if stop > share.begin:
                 key_first = floor + cutlass.max(share.begin - position, 0) * step
-                key_end = cutlass.min(floor + (cutlass.min(share.end, stop) - position) * step, found.kv_len)
+                key_end = cutlass.min(floor + (cutlass.min(share.end, stop) - position) * step, found.end)
                 result = attend(request, found, key_first, key_end, key_first == floor)
                 finish(result, share, request, position, stop)
             request, position = request + 1, stop

@@ -50,7 +50,7 @@ class Direct:
     @cute.jit
     def choose_parts(self, found, tiles, slots):
         """For each of the lane's tiles."""
-        keys, parts = found.kv_len - found.floor, Int32(1)
+        keys, parts = cutlass.min(found.end, found.kv_len) - found.floor, Int32(1)
         longest = Float32(ceil_div(cutlass.max(keys, 1), self.config.keys))
         total = cute.arch.warp_reduction_sum(Float32(tiles) * longest)
         # The partial result of a tall tile takes as long to store and merge as a tile of keys to multiply.
