@@ -47,10 +47,15 @@ class Config(NamedTuple):
     sinks: bool = False
     device_scales: bool = False
     batch_invariant: bool = False
+    idle: int = 0  # empty requests after the given ones
 
     @property
     def has_blocks(self):
         return self.mask not in (None, "packed", "tree")
+
+    def planned(self):
+        """With this many requests, the Hopper kernel takes even a small batch from the planner."""
+        return self._replace(idle=32)
 
     def for_kernels(self):
         """With no GPU they run in Triton's interpreter, which has no bf16."""
@@ -71,6 +76,7 @@ class Config(NamedTuple):
             self.index is int64 and "int64",
             self.mask,
             *(flag for flag in ("lse", "soft_cap", "sinks", "device_scales", "batch_invariant") if getattr(self, flag)),
+            self.idle and "planned",
         )
         return "-".join(filter(None, parts))
 
@@ -141,6 +147,7 @@ DECODE_VARIANTS = [
     _config("table", 2, 16, 256, "e4m3 e4m3 fp16", "tree soft_cap device_scales", queries=3),
     _config("ragged", 1, None, 256, "fp16 fp16 e4m3", "blocks sinks", queries=8),
     _config("csr", 4, 3, 256, "bf16 e4m3 bf16", "packed sinks", queries=2),
+    _config("csr", 2, 16, 128, "fp16 fp16 fp16", "offsets", queries=4),
 ]
 HOPPER_VARIANTS = [
     _config("ragged", 7, None, 64, "bf16 e4m3 bf16", "packed soft_cap"),
@@ -152,7 +159,6 @@ HOPPER_VARIANTS = [
     _config("csr", 4, 16, 128, "fp16 fp16 fp16", "packed soft_cap sinks device_scales"),
     _config("csr", 4, 16, 128, "fp16 e4m3 fp16", "sinks batch_invariant", queries=1),
     _config("table", 8, 3, 128, "bf16 e5m2 fp16", "kv_offsets soft_cap", lse=False),
-    _config("csr", 2, 16, 128, "fp16 fp16 fp16", "offsets", queries=4),
     _config("ragged", 1, None, 192, "e4m3 e4m3 bf16", "q_offsets device_scales", v_size=128),
     _config("table", 2, 16, 192, "fp16 e5m2 e4m3", "packed sinks", v_size=128),
     _config("csr", 4, 3, 192, "bf16 bf16 bf16", "tree soft_cap batch_invariant", v_size=128),
@@ -175,10 +181,15 @@ def variants(condition):
     return [config for config in VARIANTS if condition(config)]
 
 
+def planned(configs):
+    """A twin for each config whose small batches would never meet the planner on Hopper."""
+    return [config.planned() for config in configs if config.q_indptr and config in HOPPER_CONFIGS + HOPPER_VARIANTS]
+
+
 def _kernel_runs(configs, interpret_every, *others):
-    """Every config runs on a GPU. The interpreter is slow, so it gets only some."""
-    for turn, config in enumerate(configs):
-        marks = [pytest.mark.gpu] if turn % interpret_every else []
+    """Every config runs on a GPU, with and without the planner. The interpreter is slow, so it gets only some."""
+    for turn, config in enumerate([*configs, *planned(configs)]):
+        marks = [pytest.mark.gpu] if turn % interpret_every or config.idle else []
         yield pytest.param(config.for_kernels(), *others, id=f"kernels-{config}", marks=marks)
 
 
@@ -281,7 +292,8 @@ class Case:
     ):  # fmt: skip
         self.config, self.device, self.layout = config, device, layout
         self.q_lens = [q_lens] * len(kv_lens) if isinstance(q_lens, int) else list(q_lens)
-        self.kv_lens = list(kv_lens)
+        self.q_lens += [0] * config.idle
+        self.kv_lens = kv_lens = [*kv_lens, *[0] * config.idle]
         self.kv_heads = kv_heads if config.group < 100 else 1
         self.heads, self.v_size = self.kv_heads * config.group, config.v_size or config.size
         self.kv_dtype, self.out_dtype = config.kv_dtype or config.dtype, config.out_dtype or config.dtype
@@ -354,7 +366,8 @@ class Case:
         """Some requests have a byte of junk before them. The last ends with the tensor, unless there is `room`."""
         is_single, parts, starts, end = self.config.form == "single", [], [], 0
         for request, shape in enumerate(zip(self.q_lens, self.kv_lens, strict=True)):
-            flags, gap = self._random_flags(request, *shape), int(request % 2 == 0 and not is_single)
+            is_idle = request >= len(self.q_lens) - self.config.idle
+            flags, gap = self._random_flags(request, *shape), int(request % 2 == 0 and not (is_single or is_idle))
             self.allowed[request] = flags.to(self.device)
             parts += [torch.rand(8 * gap) < 0.5, flags.flatten(), torch.rand(-flags.numel() % 8) < 0.5]
             starts.append(end + gap)
@@ -540,6 +553,17 @@ def small_case(config, device, **options):
         return Case(config, config.queries, [150, 0, 1, 48], device, **options)
     queries = 2 if config.group > 100 else 140 // config.group
     return Case(config, [queries, 0, 1, 3], [queries + 45, 7, 0, 2], device, padding=1, **options)
+
+
+def skewed_case(config, device, **options):
+    """Its long request is split by keys and merged."""
+    return Case.fitted(config, [60, 200, 1], [20_000, 200, 900], device, **options)
+
+
+def one_wave_case(config, device, requests=3, **options):
+    """Split like `skewed_case`, but with so few tiles that Hopper needs no planner for up to 31 requests."""
+    q_lens, kv_lens = ([2, 0, 1] * 11)[:requests], [20_000, *range(requests - 2), 700]
+    return Case.fitted(config, q_lens, kv_lens, device, kv_heads=1, padding=3, **options)
 
 
 def same_bits(results, others):

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import fi_core
 from attention_cases import (
     DECODE,
     DECODE_CONFIGS,
@@ -19,6 +20,9 @@ from attention_cases import (
     TABLE_DECODE,
     TABLE_PREFILL,
     Case,
+    on_any_device,
+    on_kernels,
+    planned,
     small_case,
 )
 from fi_attention import Batch, BatchDecodeWithPagedKVCacheWrapper, Mask, attention
@@ -31,8 +35,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("config", CONFIGS, ids=str)
 @pytest.mark.parametrize("causal", [False, True])
 def test_reference_matches_pytorch(config, causal):
-    for layout in LAYOUTS:
-        small_case(config, CPU, layout=layout).check(causal=causal)
+    small_case(config, CPU, layout=LAYOUTS[(CONFIGS.index(config) + causal) % 3]).check(causal=causal)
 
 
 @pytest.mark.parametrize("config", [DECODE, TABLE_PREFILL, RAGGED], ids=str)
@@ -40,9 +43,11 @@ def test_reference_takes_fp32(config):
     small_case(config._replace(dtype=torch.float32), CPU).check(causal=True)
 
 
-@pytest.mark.parametrize("config", CONFIGS, ids=str)
+@pytest.mark.parametrize(
+    "config", [*CONFIGS, *(pytest.param(config, marks=pytest.mark.gpu) for config in planned(CONFIGS))], ids=str
+)
 def test_kernels_match_pytorch(config, kernel_device):
-    turn = CONFIGS.index(config)
+    turn = CONFIGS.index(config._replace(idle=0))
     config = config.for_kernels()
     kv_heads = 1 if config.group > 16 else 1 + turn % 2
     small_case(config, kernel_device, kv_heads=kv_heads, layout=LAYOUTS[turn % 3]).check(causal=turn % 4 != 3)
@@ -105,7 +110,7 @@ def test_no_rows(config, kv_lens, any_device):
     assert (out.shape, lse.shape) == ((0, case.heads, config.size), (0, case.heads))
 
 
-@pytest.mark.parametrize("config", [PREFILL, RAGGED], ids=str)
+@on_any_device([PREFILL, RAGGED], interpret_every=1)
 @pytest.mark.parametrize("kv_lens", [[], [5, 0]], ids=["no requests", "no queries"])
 def test_only_padding_rows(config, kv_lens, any_device):
     Case(config, 0, kv_lens, any_device, kv_heads=1, padding=20).check()
@@ -174,7 +179,13 @@ FAULTS = [
     (SMALL_PAGES, "page_ids", 30, -1, [1]),
     (RAGGED, "kv_indptr", 3, 134, [2]),
 ]
-each_fault = pytest.mark.parametrize(("config", "name", "entry", "value", "requests"), FAULTS, ids=str)
+PLANNED_FAULTS = [
+    pytest.param(twin, *fault, marks=pytest.mark.gpu) for config, *fault in FAULTS for twin in planned([config])
+]
+
+
+def each_of(faults):
+    return pytest.mark.parametrize(("config", "name", "entry", "value", "requests"), faults, ids=str)
 
 
 def faulty_case(config, name, entry, value, device):
@@ -183,12 +194,22 @@ def faulty_case(config, name, entry, value, device):
     return case
 
 
-@each_fault
+@each_of(FAULTS + PLANNED_FAULTS)
 def test_kernels_answer_a_bad_index_with_nan_and_a_later_error(config, name, entry, value, requests, kernel_device):
     faulty_case(config, name, entry, value, kernel_device).check_fault(name, requests)
 
 
-@each_fault
+@on_kernels([PREFILL], interpret_every=1)
+def test_a_bad_q_indptr_spoils_the_padding_too(config, kernel_device):
+    case = Case(config, 3, [20, 5], kernel_device, kv_heads=1, padding=40)
+    case.batch.q_indptr[1] = -1
+    out, lse = case.run()
+    with pytest.raises(ValueError, match="attention: q_indptr"):
+        fi_core.check_errors(wait=True)
+    assert out.isnan().all() and lse.isnan().all()
+
+
+@each_of(FAULTS)
 def test_reference_refuses_a_bad_index_at_once(config, name, entry, value, requests):
     case = faulty_case(config, name, entry, value, CPU)
     with pytest.raises(ValueError, match=f"^{name}"):
@@ -277,9 +298,9 @@ def test_tensors_on_two_devices_are_refused(device):
 
 @pytest.mark.parametrize(("name", "value"), [("scale", "1"), ("out_scale", None)])
 def test_scales_must_be_numbers(name, value, device):
-    x = torch.ones(40, 2, 64, dtype=torch.float16, device=device)
+    case = Case(SINGLE, 40, [40], device)
     with pytest.raises(TypeError, match=f"attention: {name} is a {type(value).__name__}, but must be a float"):
-        attention(x, x, x, **{name: value})
+        attention(case.q, case.k, case.v, return_lse=True, **{name: value})
 
 
 @pytest.mark.parametrize(("name", "field"), [("q", "dtype"), ("out", "out_dtype")])

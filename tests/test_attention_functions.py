@@ -228,8 +228,9 @@ def test_a_table_with_no_columns(entry, device):
 
 @each_entry("noncausal")
 def test_a_window_with_no_causal_rule_over_split_keys(entry, device):
-    window = None if entry.call is fmha_v2 else 333  # its only window is causal
-    entry.check(entry.case(device, [300], [4096], window=window), causal=False)
+    q_len, kv_len, window = (300, 4096, 333) if device.type == "cuda" else (30, 100, 33)  # the reference never splits
+    window = None if entry.call is fmha_v2 else window  # its only window is causal
+    entry.check(entry.case(device, [q_len], [kv_len], window=window), causal=False)
 
 
 @each_entry()

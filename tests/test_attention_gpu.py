@@ -23,8 +23,11 @@ from attention_cases import (
     TABLE_PREFILL,
     VARIANTS,
     Case,
+    one_wave_case,
+    planned,
     random_lengths,
     same_bits,
+    skewed_case,
     variants,
 )
 from fi_attention import Mask, attention
@@ -130,14 +133,19 @@ def test_expanded_inputs(q_len, axis):
     assert all(map(torch.equal, attention(q, k, v, causal=True, return_lse=True), packed))
 
 
-def skewed_case(config, **options):
-    """Its long request is split by keys and merged."""
-    return Case.fitted(config, [60, 200, 1], [20_000, 200, 900], CUDA, **options)
+@pytest.mark.parametrize("requests", [30, 31, 32])
+def test_the_most_requests_that_need_no_planner(requests):
+    one_wave_case(PREFILL, CUDA, requests).check(causal=True)
+
+
+@pytest.mark.parametrize("config", [*HOPPER_VARIANTS, *planned(HOPPER_VARIANTS)], ids=str)
+def test_options_over_split_keys_and_padding(config):
+    one_wave_case(config, CUDA, window=9000).check(causal=True)
 
 
 @pytest.mark.parametrize("config", [DECODE, PREFILL, RAGGED, SMALL_PAGES], ids=str)
 def test_same_bits_on_every_call(config):
-    case = skewed_case(config, kv_heads=4)
+    case = skewed_case(config, CUDA, kv_heads=4)
     first, *others = [attention(case.q, case.k, case.v, case.batch, causal=True, return_lse=True) for _ in range(30)]
     case.expected(causal=True).check(*first)
     assert all(torch.equal(out, first[0]) and torch.equal(lse, first[1]) for out, lse in others)
@@ -145,14 +153,15 @@ def test_same_bits_on_every_call(config):
 
 @pytest.mark.parametrize("config", VARIANTS, ids=str)
 def test_options_give_the_same_bits_on_every_call(config):
-    case = skewed_case(config, window=9000)
+    case = skewed_case(config, CUDA, window=9000)
     first, *others = [case.run(causal=True) for _ in range(8)]
     assert all(same_bits(first, other) for other in others)
 
 
-@pytest.mark.parametrize("config", [DECODE, PREFILL, SMALL_PAGES], ids=str)
-def test_a_bad_page_in_one_split_spoils_only_its_request(config):
-    case = skewed_case(config)
+@pytest.mark.parametrize("config", [DECODE, PREFILL, SMALL_PAGES, *planned([PREFILL, SMALL_PAGES])], ids=str)
+@pytest.mark.parametrize("make_case", [skewed_case, one_wave_case])
+def test_a_bad_page_in_one_split_spoils_only_its_request(config, make_case):
+    case = make_case(config, CUDA)
     case.batch.page_ids[15_000 // config.page_size] = len(case.k)
     case.check_fault("page_ids", [0])
 
@@ -207,15 +216,15 @@ def test_each_call_gets_the_kernel_that_can_serve_it(config, q_len, layout, scal
 
 @pytest.mark.parametrize("blocks", [1, 2, 16, 17, 18, 34, 35, 132])
 def test_a_request_spread_over_any_number_of_blocks(blocks):
-    """Decoding gives a block 64 keys or more, and merges blocks in teams of 17."""
-    Case(DECODE, 1, [64 * blocks], CUDA, kv_heads=1).check()
-    Case(DECODE, 1, [700, 64 * blocks, 700], CUDA, kv_heads=1).check()
+    """Decoding gives a block 128 keys or more, and merges blocks in teams of 17."""
+    Case(DECODE, 1, [128 * blocks], CUDA, kv_heads=1).check()
+    Case(DECODE, 1, [700, 128 * blocks, 700], CUDA, kv_heads=1).check()
 
 
 @pytest.mark.parametrize("config", [DECODE, PREFILL], ids=str)
 def test_calls_on_several_streams_overlap_safely(config):
     """Their blocks compete for the SMs, so some blocks of a call start long after others."""
-    cases = [skewed_case(config, kv_heads=kv_heads) for kv_heads in (1, 2, 8)]
+    cases = [skewed_case(config, CUDA, kv_heads=kv_heads) for kv_heads in (1, 2, 8)]
     alone = [attention(case.q, case.k, case.v, case.batch, return_lse=True) for case in cases]
     streams, results = [torch.cuda.Stream() for _ in cases], []
     torch.cuda.synchronize()
@@ -274,7 +283,7 @@ def test_a_large_batch_needs_under_64_mb(config):
 
 @pytest.mark.parametrize("config", variants(lambda c: c.mask == "packed"), ids=str)
 def test_masks_that_start_past_32_bits(config):
-    case, start = skewed_case(config), (2**31 if config.index is torch.int64 else 2**29) + 1
+    case, start = skewed_case(config, CUDA), (2**31 if config.index is torch.int64 else 2**29) + 1
     bits = case.mask.bits.new_empty(start + len(case.mask.bits))
     bits[start:] = case.mask.bits
     case.mask = Mask.packed(bits, case.mask.indptr + start)
@@ -316,7 +325,7 @@ def test_offsets_past_32_bits(config, far):
 
 
 def test_calls_on_two_streams_share_no_scratch():
-    cases = [skewed_case(config) for config in (DECODE, PREFILL, DECODE, PREFILL)]
+    cases = [skewed_case(config, CUDA) for config in (DECODE, PREFILL, DECODE, PREFILL)]
     streams, results = [torch.cuda.Stream() for _ in cases], []
     torch.cuda.synchronize()
     for _ in range(5):

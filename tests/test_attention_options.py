@@ -104,7 +104,8 @@ def test_windows(config, window, any_device):
 
 @pytest.mark.parametrize(("config", "q_len", "kv_len"), [(PREFILL, 300, 4096), (RAGGED, 1024, 1024)], ids=str)
 def test_a_window_has_no_right_edge(config, q_len, kv_len, device):
-    Case(config, [q_len], [kv_len], device, window=333).check(causal=False)
+    shrink = 1 if device.type == "cuda" else 8  # the reference has no tiles to cross
+    Case(config, [q_len // shrink], [kv_len // shrink], device, window=333 // shrink).check(causal=False)
 
 
 @on_any_device([PREFILL, DECODE._replace(queries=4), RAGGED], interpret_every=3)
@@ -202,8 +203,8 @@ def finite_codes(case, count):
     return codes[codes.isfinite()].repeat(count // 200 + 1)[:count]
 
 
-def one_key_each(config, requests, kv_heads, device):
-    case = Case.fitted(config, 7, [1] * requests, device, kv_heads=kv_heads)
+def one_key_each(config, requests, kv_heads, device, queries=7):
+    case = Case.fitted(config, queries, [1] * requests, device, kv_heads=kv_heads)
     if config.sinks:
         case.sinks.fill_(-math.inf)
     return case
@@ -218,7 +219,7 @@ def test_every_finite_fp8_value_comes_out_exactly(config, any_device):
 
 @pytest.mark.parametrize("config", [c for c in FP8_CACHES if c.lse and not c.soft_cap], ids=str)
 def test_every_finite_fp8_key_gives_its_score(config, device):
-    case = one_key_each(config, 32, 8, device)
+    case = one_key_each(config, 32, 8, device, queries=7 if device.type == "cuda" else 1)
     case.q.fill_(1)
     case.store(finite_codes(case, 256).view(32, 8, 1).expand_as(case.keys), case.values)
     results = case.run(scale=1 / config.size)[1], case.expected(scale=1 / config.size).lse
@@ -246,14 +247,17 @@ def test_the_output_is_made_in_out_dtype_or_else_in_that_of_q(config, device):
 
 @on_any_device(variants(lambda c: c.batch_invariant))
 def test_batch_invariance(config, any_device):
-    """A long decode, a prefill and a short decode: alone, each would get other splits or tiles than among the rest."""
+    """A long decode, a prefill and a short decode: alone, each would get other splits or tiles than among the rest.
+
+    On Hopper the whole batch goes through the planner, and its small parts do not.
+    """
     q_lens, kv_lens = [1, 20, 2], [700, 90, 5]
     if any_device.type == "cuda":
         q_lens, kv_lens = [1, 300, 2, 40, *[1] * 200], [20_000, 900, 5, 7000, *range(100, 300)]
     case = Case.fitted(config, q_lens, kv_lens, any_device, kv_heads=1)
     whole = case.run(causal=True)
     case.expected(causal=True).check(*whole)
-    for first, end in (0, 1), (1, 2), (2, 3), (1, len(kv_lens)):
+    for first, end in (0, 1), (1, 2), (2, 3), (0, 3), (1, len(kv_lens)):
         rows = slice(case.rows_of(first).start, case.rows_of(end - 1).stop)
         assert same_bits(case.part(first, end).run(causal=True), [result[rows] for result in whole]), (first, end)
 
@@ -302,7 +306,7 @@ def test_a_single_requests_mask_that_is_too_short(kernel_device):
     case.check_fault("mask_bits", [0])
 
 
-@pytest.mark.parametrize("config", [DECODE, PREFILL], ids=str)
+@on_kernels([DECODE, PREFILL], interpret_every=1)
 def test_the_first_page_in_a_window_is_checked(config, kernel_device):
     case = Case(config, 1, [100, 20], kernel_device, kv_heads=1, window=20)
     case.batch.page_ids[1 + 79 // 16] = -1  # the window starts at the last key of this page

@@ -26,7 +26,7 @@ each_config = on_any_device([DECODE, TABLE_DECODE, PREFILL, TABLE_PREFILL, RAGGE
 
 def random_cases(config, device, seed):
     """The config fixes the page size and the group, so that no draw compiles a kernel."""
-    draw, is_gpu = random.Random(f"{seed} {config}"), device.type == "cuda"
+    draw, is_gpu = random.Random(f"{seed} {config._replace(idle=0)}"), device.type == "cuda"
     for _ in range(4 if is_gpu else 1):
         count = draw.randint(1, 6 if is_gpu else 3)
         q_lens = [length % (300 if is_gpu else 24) for length in random_lengths(draw, count, 300)]
@@ -53,7 +53,7 @@ def nan_but_for(tensor, rows):
 @each_config
 def test_property_a_request_is_safe_from_nan_in_all_others(config, any_device):
     for draw, case in random_cases(config, any_device, seed=1):
-        request, expected = draw.randrange(len(case.kv_lens)), case.expected()
+        request, expected = draw.randrange(len(case.kv_lens) - config.idle), case.expected()
         rows, keys = case.rows_of(request), slice(*offsets(case.kv_lens)[request : request + 2])
         case.q.copy_(nan_but_for(case.q, rows))
         case.store(nan_but_for(case.keys, keys), nan_but_for(case.values, keys))

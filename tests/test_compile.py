@@ -56,7 +56,16 @@ def test_wide_heads_fit_the_smallest_card(size, page_size):
     assert entry.shared_bytes <= fi_core.CARDS["a10"].shared_bytes
 
 
-@pytest.mark.parametrize(("size", "page_size", "q_len"), [(128, 16, 4), (64, 16, 500), (64, 8, 500), (256, 1, 500)])
-def test_the_tightest_hopper_kernels_do_not_spill(size, page_size, q_len):
-    [entry] = attention_entries("h100", size, page_size, q_len)
+@pytest.mark.parametrize(("size", "page_size", "tall_rows"), [(64, 16, 192), (64, 8, 192), (256, 1, 128)])
+@pytest.mark.parametrize("is_tall", [False, True], ids=["short", "tall"])
+def test_the_tightest_prefill_kernels_do_not_spill(size, page_size, tall_rows, is_tall):
+    [entry] = attention_entries("h100", size, page_size, q_len=5000 if is_tall else 50)
+    assert (entry.spec.name, entry.spec.constants["rows"]) == ("PrefillAttention", tall_rows if is_tall else 64)
     assert entry.spilled_bytes == 0
+
+
+@pytest.mark.parametrize(("size", "q_len", "most_bytes"), [(128, 4, 0), (256, 1, 32)])
+def test_the_tightest_decode_kernels_spill_no_more_than_is_known(size, q_len, most_bytes):
+    [entry] = attention_entries("h100", size, 16, q_len)
+    assert entry.spec.name == "DecodeAttention"
+    assert entry.spilled_bytes <= most_bytes
