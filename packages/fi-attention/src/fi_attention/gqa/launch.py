@@ -86,6 +86,7 @@ def attention(
             kernels.attend, grid, q, k, v, *tables, *tensors, partials, *numbers, window, requests,
             q_indptr, plan, section,
         ):  # fmt: skip
+            del plan, partials  # or both ways' scratch would be held at once
             continue
         if slots > 1:
             gpu.launch(kernels.merge, (3 * gpu.card.sm_count, 1, 1), plan, partials, out, lse)

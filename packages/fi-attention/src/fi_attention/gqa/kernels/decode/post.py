@@ -21,9 +21,11 @@ class Post:
     def __init__(self, stamp):
         self.stamp, self.own, self.last = stamp, 16 * cute.arch.lane_idx(), 16 * 32
 
+    @cute.jit
     def send(self, parcel, values, log_sum):
         _run(_SEND, read_only_args=[parcel + self.own, values[0], values[1], self.stamp])
-        _run(_SEND, read_only_args=[parcel + self.last, log_sum, log_sum, self.stamp])
+        if self.own == 0:  # a second copy could land after the wipe
+            _run(_SEND, read_only_args=[parcel + self.last, log_sum, log_sum, self.stamp])
 
     def look(self, address):
         low, high, stamp = _run(_RECEIVE, write_only_types=[Float32, Float32, Int64], read_only_args=[address])

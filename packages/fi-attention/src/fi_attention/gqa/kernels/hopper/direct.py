@@ -32,6 +32,7 @@ class Direct:
         is_bad = cute.arch.vote_any_sync(
             (first < 0) | (end < first) | (end > self.tokens) | (request == 0) & (first != 0)
         )
+        report(self.keys.errors, "q_indptr", is_bad)
         first, end = pick(is_bad, 0, first), pick(is_bad, 0, end)
         first, end = pick(self.lane < self.requests, first, end), pick(self.lane == self.requests, self.tokens, end)
         return first, end - first, is_bad
@@ -40,12 +41,9 @@ class Direct:
         request, real = cutlass.min(self.lane, self.requests - 1), self.lane < self.requests
         q_first, q_len, bad_queries = self.find_queries(request)
         found = find_request(self.keys, self.rule, request, q_len)
-        report(self.keys.errors, "q_indptr", bad_queries)
-        return (
-            q_first,
-            q_len,
-            found._replace(kv_len=pick(real, found.kv_len, 0), failed=bad_queries | real & found.failed),
-        )
+        *bits, bad_mask = find_bits(self.rule, request, q_first, q_len, found.kv_len, self.keys.errors, real)
+        failed = bad_queries | real & (found.failed | bad_mask)
+        return q_first, q_len, found._replace(kv_len=pick(real & ~failed, found.kv_len, 0), failed=failed), tuple(bits)
 
     @cute.jit
     def choose_parts(self, found, tiles, slots):
@@ -66,7 +64,7 @@ class Direct:
         """Put this block's piece into `words` and its merge into `plan`. Returns its head, or NO_MORE_WORK."""
         block = Uint32(cute.arch.block_idx()[0])
         index, head = Int32(block // Uint32(heads)), Int32(block % Uint32(heads))
-        q_first, q_len, found = self.describe()
+        q_first, q_len, found, bits = self.describe()
         tiles = ceil_div(q_len, self.tile_tokens)
         parts = self.choose_parts(found, tiles, slots)
         counts = tiles * parts + (pick(parts > 1, tiles, 0) << 16)  # of pieces and of merges
@@ -80,23 +78,22 @@ class Direct:
             start = ends - counts
             turn = Uint32(index - (start & 0xFFFF))
             rank, part = Int32(turn // Uint32(parts)), Int32(turn % Uint32(parts))
-            piece = self.cut(q_first, q_len, found, tiles - 1 - rank, part, parts, index, words)
+            piece = self.cut(q_first, q_len, found, bits, tiles - 1 - rank, part, parts, index, words)
             if (parts > 1) & (part == 0):
                 write_record(plan[plan.shape[0] - 1 - (start >> 16) - rank, None], Merge(*piece[:2], index, parts))
         return head
 
-    def cut(self, q_first, q_len, found, tile, part, parts, index, words):
+    def cut(self, q_first, q_len, found, bits, tile, part, parts, index, words):
         real, query, keys = self.lane < self.requests, tile * self.tile_tokens, self.config.keys
-        q_count, request = cutlass.min(q_len - query, self.tile_tokens), cutlass.min(self.lane, self.requests - 1)
-        *bits, bad_mask = find_bits(self.rule, request, q_first, q_len, found.kv_len, self.keys.errors, real)
+        q_count = cutlass.min(q_len - query, self.tile_tokens)
         sight = sight_of(self.rule, found.diagonal, found.kv_offset, found.kv_len, query, *bits)
         start = Int32(Uint32(cutlass.max(sight.floor, 0)) // self.config.alignment) * self.config.alignment
-        end = pick(bad_mask, 0, cutlass.min(horizon_of(sight, self.rule.block, q_count - 1), found.kv_len))
+        end = cutlass.min(horizon_of(sight, self.rule.block, q_count - 1), found.kv_len)
         step = ceil_div(ceil_div(cutlass.max(end - start, 0), keys), parts) * keys
         first, end = start + part * step, cutlass.min(start + (part + 1) * step, end)
         piece = Piece(
             q_first + query, q_count, found.origin, pick(first < end, first, 0), pick(first < end, end, 0),
-            pick(parts > 1, index, UNSPLIT), found.failed | bad_mask, real & (part == 0),
+            pick(parts > 1, index, UNSPLIT), found.failed, real & (part == 0),
         )  # fmt: skip
         write_record(words, (*piece, *sight))
         return piece
