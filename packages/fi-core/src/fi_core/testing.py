@@ -10,7 +10,7 @@ import torch
 
 from fi_core.cards import Card
 from fi_core.gpu import Gpu, Grid, redirect
-from fi_core.jit.spec import Spec, View
+from fi_core.jit.spec import LONG, Spec, View
 
 # The hardware's exp2, log2 and rsqrt, and sums taken in another order, cost fp32 results their last few bits.
 _FINEST_STEP = 2.0**-17
@@ -70,12 +70,13 @@ class _Interpreter(Gpu):
             if not isinstance(kind, View):
                 return kind and value
             wanted = tuple(
-                size if fixed is None else fixed for fixed, size in zip(kind.shape, value.shape, strict=True)
+                size if fixed in (None, LONG) else fixed for fixed, size in zip(kind.shape, value.shape, strict=True)
             )
             if (f"torch.{kind.dtype}", wanted) != (str(value.dtype), value.shape):
                 raise ValueError(f"{spec.name} needs {kind}, but got {value.dtype} {tuple(value.shape)}")
             shape = tuple(
-                size if fixed is None else tl.constexpr(fixed) for fixed, size in zip(kind.shape, wanted, strict=True)
+                size if fixed in (None, LONG) else tl.constexpr(fixed)
+                for fixed, size in zip(kind.shape, wanted, strict=True)
             )
             # As on the oldest GPUs: the interpreter does not round to e4m3 as newer ones do.
             return Tensor(value.view(torch.uint8) if kind.dtype == "float8_e4m3fn" else value, shape, value.stride())

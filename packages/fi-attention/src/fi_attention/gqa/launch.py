@@ -47,7 +47,7 @@ def attention(
     requests = kv_lens.numel() if kv_lens is not None else 1 if kv_indptr is None else kv_indptr.numel() - 1
     decode, hopper, general = schedule(
         gpu.card, q_shape, v_shape, requests, v_shape[0] if page_ids is None else page_ids.shape[-1], batch_invariant,
-        q.dtype, k.dtype, out.dtype, lse is not None,
+        block, q.dtype, k.dtype, out.dtype, lse is not None,
         None if q_indptr is None else q_indptr.dtype,
         None if kv_indptr is None else kv_indptr.dtype,
         None if page_ids is None else page_ids.dtype,

@@ -75,7 +75,14 @@ def _pieces(layer: specs.Layer, kernels: specs.Planned, heads: int, requests: in
 
 @functools.lru_cache(4096)  # spares every layer after the first this arithmetic
 def schedule(
-    card: Card, q_shape: torch.Size, v_shape: torch.Size, requests: int, pages: int, batch_invariant: bool, *kinds: Any
+    card: Card,
+    q_shape: torch.Size,
+    v_shape: torch.Size,
+    requests: int,
+    pages: int,
+    batch_invariant: bool,
+    block: int | None,
+    *kinds: Any,
 ) -> Schedule:
     """`pages` bounds a request's, and `kinds` are the fields of a `Layer` from `q` on."""
     (tokens, q_heads, qk_size), (*slots, kv_heads, v_size) = q_shape, v_shape
@@ -88,7 +95,8 @@ def schedule(
     heads, keys = q_heads // layer.group, 0 if batch_invariant else pages * (layer.page_size or 1)
     sizes, share = (heads, requests, tokens, keys), tokens * q_heads / (specs.TEAM_ROWS * card.sm_count)
     # Short tiles multiply a third more slowly. They pay where memory sets the pace, or tall ones leave workers idle.
-    is_short = (not layer.q_indptr and mean_rows <= 2 * specs.TEAM_ROWS) or (share <= 1 and 0 < share * keys <= 2048)
+    is_even = not layer.q_indptr or (block is not None and tokens == requests * block)  # a denoise step
+    is_short = (is_even and mean_rows <= 2 * specs.TEAM_ROWS) or (share <= 1 and 0 < share * keys <= 2048)
     hopper = specs.hopper_prefill(layer, is_short) if slots[0] else None  # the copy engine needs a cache that exists
     general = specs.general(layer, few_rows=mean_rows <= specs.FEW_ROWS)
     return Schedule(

@@ -8,7 +8,7 @@ import torch
 
 from fi_attention.gqa.kernels.work import PARTIAL_PADDING, RECORD_WORDS
 from fi_core import Card, Spec, view
-from fi_core.jit.spec import Argument
+from fi_core.jit.spec import LONG, Argument
 from fi_core.sizes import ceil_div, next_power_of_2
 
 _KERNELS = "fi_attention.gqa.kernels"
@@ -118,7 +118,7 @@ def _arguments(layer: Layer, names: str) -> dict[str, Argument]:
         "q_offsets": table(layer.q_offsets),
         "kv_offsets": table(layer.kv_offsets),
         "mask_indptr": table(layer.mask_indptr),
-        "mask_bits": table(torch.uint8, layer.mask_rank) if layer.mask_rank else None,
+        "mask_bits": view(torch.uint8, *[LONG] * layer.mask_rank, aligned=False) if layer.mask_rank else None,
         "sinks": table(torch.float32) if layer.has_sinks else None,
         "device_scale": table(torch.float32) if layer.has_device_scale else None,
         "device_out_scale": table(torch.float32) if layer.has_device_out_scale else None,
@@ -188,8 +188,14 @@ def hopper_prefill(layer: Layer, one_team: bool) -> Planned | None:
     elif (layer.page_size or 8) % 8:
         tiles = tiles._replace(rows=128, loader_registers=40)  # a third warpgroup leaves too few to gather small pages
     if one_team:
-        spare = layer.card.shared_bytes - 1024 - 2 * tiles.q_stages * TEAM_ROWS * layer.qk_size
-        tiles = tiles._replace(rows=TEAM_ROWS, kv_stages=spare // (2 * tiles.keys * (layer.qk_size + layer.v_size)))
+        tiles = tiles._replace(rows=TEAM_ROWS)
+    spare = layer.card.shared_bytes - 1024 - 2 * tiles.q_stages * tiles.rows * layer.qk_size
+    stage_bytes = 2 * tiles.keys * (layer.qk_size + layer.v_size)
+    if one_team:
+        tiles = tiles._replace(kv_stages=spare // stage_bytes)
+    # The copy engine can store a warp's 16 rows if they are whole groups.
+    has_room = spare - tiles.kv_stages * stage_bytes >= 2 * tiles.rows * layer.v_size
+    stages_output = int(has_room and 16 % layer.group == 0 and layer.out.itemsize == 2)
     attend = Spec(
         f"{_KERNELS}.hopper.prefill:PrefillAttention",
         layer.card.arch,
@@ -198,6 +204,7 @@ def hopper_prefill(layer: Layer, one_team: bool) -> Planned | None:
             group=layer.group,
             fanout=layer.full_group // layer.group,
             alignment=layer.alignment(tiles.keys),
+            stages_output=stages_output,
             **tiles._asdict(),
         ),
         compiler="cute",

@@ -7,7 +7,7 @@ from typing import Any
 import cutlass
 from cutlass import cute
 
-from fi_core.jit.spec import Argument, Spec, View
+from fi_core.jit.spec import LONG, Argument, Spec, View
 
 VERSION = f"nvidia-cutlass-dsl {cutlass.__version__}"
 _DTYPES = {
@@ -26,7 +26,9 @@ def _stand_in(kind: Argument) -> Any:
     if not isinstance(kind, View):
         return kind and _DTYPES[kind](0)
     dtype = _DTYPES[kind.dtype]
-    shape = tuple(cute.sym_int32() if size is None else size for size in kind.shape)
+    shape = tuple(
+        cute.sym_int32() if size is None else cute.sym_int64() if size == LONG else size for size in kind.shape
+    )
     if not kind.aligned:
         return cute.runtime.make_fake_tensor(dtype, shape, tuple(cute.sym_int64() for _ in shape))
     strides = (*(cute.sym_int64(divisibility=128 // dtype.width) for _ in shape[1:]), 1)

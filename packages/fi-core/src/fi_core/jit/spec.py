@@ -6,9 +6,11 @@ import json
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Self
 
+LONG = -2  # a size that may pass 2^31
+
 
 class View(NamedTuple):
-    """A tensor argument. A size of None is read at run time."""
+    """A tensor argument. A size of None is read at run time, as 32 bits, and one of `LONG` as 64."""
 
     dtype: str
     shape: tuple[int | None, ...]

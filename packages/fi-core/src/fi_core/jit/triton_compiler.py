@@ -10,10 +10,11 @@ import triton
 import tvm_ffi.libinfo
 from triton.backends.compiler import GPUTarget
 
-from fi_core.jit.spec import Spec, View
+from fi_core.jit.spec import LONG, Spec, View
 from fi_core.kernels import parts
 
 VERSION = f"triton {triton.__version__}"
+_FREE_SIZES = {None: "i32", LONG: "i64"}
 # Triton's name, bits and DLPack's type code.
 _DTYPES = {
     "bool": ("u1", 8, "kDLBool"),
@@ -43,11 +44,11 @@ def _source(spec: Spec) -> Any:
             is_emulated = kind.dtype == "float8_e4m3fn" and spec.arch < 89  # see kernels/formats.py
             element, bits, _ = _DTYPES["uint8" if is_emulated else kind.dtype]
             strides = ["i64"] * len(kind.shape)
-            constants |= {(index, 1, axis): size for axis, size in enumerate(kind.shape) if size is not None}
+            constants |= {(index, 1, axis): size for axis, size in enumerate(kind.shape) if size not in _FREE_SIZES}
             if kind.aligned:
                 strides[-1], constants[index, 2, len(strides) - 1] = "constexpr", 1
                 multiples |= {(index, 0): 16} | {(index, 2, axis): 128 // bits for axis in range(len(strides) - 1)}
-            sizes = tuple("i32" if size is None else "constexpr" for size in kind.shape)
+            sizes = tuple(_FREE_SIZES.get(size, "constexpr") for size in kind.shape)
             signature[name] = parts.Tensor(f"*{element}", sizes, tuple(strides))
         else:
             signature[name] = _DTYPES[kind][0]
@@ -70,6 +71,7 @@ def compile_kernel(spec: Spec, cubin: Path) -> tuple[list[str], int | None]:
     launcher = template.render(
         spec=spec,
         dtypes=_DTYPES,
+        free_sizes=_FREE_SIZES,
         cubin=cubin,
         compiled=compiled.metadata,
         parameter_count=len(re.findall(rf"^\s*\.param .*{compiled.metadata.name}_param_", ptx, re.MULTILINE)),

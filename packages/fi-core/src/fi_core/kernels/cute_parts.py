@@ -6,7 +6,10 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental.cuda import tensor_map as tma
-from cutlass.experimental.primitives import cp_async_bulk_tensor_shared_cta_global
+from cutlass.experimental.primitives import (
+    cp_async_bulk_tensor_global_shared_cta,
+    cp_async_bulk_tensor_shared_cta_global,
+)
 
 from fi_core.jit.spec import argument_code
 
@@ -96,6 +99,10 @@ def load_box(descriptor, coordinates, destination, barrier):
     cp_async_bulk_tensor_shared_cta_global(
         destination.to_llvm_ptr(), descriptor.get_ptr(), list(coordinates), barrier.to_llvm_ptr()
     )
+
+
+def store_box(descriptor, coordinates, source):
+    cp_async_bulk_tensor_global_shared_cta(descriptor.get_ptr(), source.to_llvm_ptr(), list(coordinates))
 
 
 def copy_or_zero(target, source, present):
@@ -223,6 +230,12 @@ def load_shared(address):
 
 def store_shared(address, words):
     cute.arch.inline_ptx(f"st.shared.v4.b32 [{{$r0}}], {_registers('r', 1, 5)};", read_only_args=[address, *words])
+
+
+def store_matrices(address, words):
+    """Store four 8 x 8 blocks of an accumulator's packed pairs. Lane `8 * block + row` gives that row's address."""
+    instruction = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [{{$r0}}], {_registers('r', 1, 5)};"
+    cute.arch.inline_ptx(instruction, read_only_args=[address, *words])
 
 
 def store_words(address, words, predicate):

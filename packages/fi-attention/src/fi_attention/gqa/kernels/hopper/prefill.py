@@ -1,4 +1,4 @@
-"""Hopper's prefill kernel: persistent blocks that take the planner's pieces in turn.
+"""Hopper's prefill kernel: persistent blocks that take the planner's pieces in turn, or find one each (`direct`).
 
 One warpgroup loads (`load`, `copy`); up to three multiply and store, 64 query rows each (`compute`, `output`). They
 share the buffers and rings that are laid out here.
@@ -24,9 +24,10 @@ from fi_core.kernels.cute_parts import in_units, make_ring, row_map, tensor_map
 
 
 class PrefillAttention:
-    def __init__(self, group, fanout, rows, keys, q_stages, kv_stages, loader_registers, alignment):
-        self.q_stages, self.kv_stages, self.loader_registers = q_stages, kv_stages, loader_registers
-        self.group, self.fanout, self.rows, self.keys, self.alignment = group, fanout, rows, keys, alignment
+    def __init__(self, group, fanout, alignment, stages_output, rows, keys, q_stages, kv_stages, loader_registers):
+        self.group, self.fanout, self.alignment, self.rows, self.keys = group, fanout, alignment, rows, keys
+        self.q_stages, self.kv_stages, self.stages_output = q_stages, kv_stages, stages_output
+        self.loader_registers = loader_registers
         self.teams = rows // 64  # the warpgroups that multiply
         at_launch = 512 // (self.teams + 1) // 8 * 8  # registers of each thread, which the warpgroups then trade
         self.team_registers = (at_launch * (self.teams + 1) - loader_registers) // self.teams
@@ -39,14 +40,33 @@ class PrefillAttention:
         q_indptr, plan, section: Int32, stream,
     ):  # fmt: skip
         q_box = [8 * ROW_BYTES // q.element_type.width, self.group, self.rows // self.group]
-        q_map = k_map = v_map = tensor_map(q, q.shape[::-1], in_units(q)[::-1], q_box)
+        q_map = k_map = v_map = out_map = tensor_map(q, q.shape[::-1], in_units(q)[::-1], q_box)
         if cutlass.const_expr(box_rows(k, self.keys) > 1):
             k_map, v_map = (row_map(x, in_units(x)[-2], box_rows(x, self.keys)) for x in (k, v))
+        if cutlass.const_expr(self.stages_output):
+            out_map = tensor_map(
+                out, out.shape[::-1], in_units(out)[::-1], [ROW_BYTES // 2, self.group, 16 // self.group]
+            )
         keys = Keys(k, kv_indptr, page_ids, last_page_len, kv_lens, errors)
         rule = Rule(block, window, q_offsets, kv_offsets, mask_bits, mask_indptr)
         scoring = Scoring(scale, out_scale, soft_cap, sinks, device_scale, device_out_scale)
         self.kernel(
-            q_map, k_map, v_map, q, q_indptr, keys, v, rule, scoring, out, lse, plan, partials, requests, section
+            q_map,
+            k_map,
+            v_map,
+            out_map,
+            q,
+            q_indptr,
+            keys,
+            v,
+            rule,
+            scoring,
+            out,
+            lse,
+            plan,
+            partials,
+            requests,
+            section,
         ).launch(
             grid=(blocks, 1, 1), block=(128 + 128 * self.teams, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
         )
@@ -63,6 +83,7 @@ class PrefillAttention:
             q=tiles(self.rows, qk_size, self.q_stages),
             k=tiles(self.keys, qk_size, self.kv_stages),
             v=tiles(self.keys, v_size, self.kv_stages),
+            staging=tiles(self.rows, v_size, 1) if self.stages_output else None,
             mailbox=allocator.allocate_tensor(Int32, cute.make_layout((MAILBOX_WORDS, MAILBOX_SLOTS)), 16),
             mail_ring=make_ring(allocator, MAILBOX_SLOTS),
             q_ring=make_ring(allocator, self.q_stages),
@@ -76,6 +97,7 @@ class PrefillAttention:
         q_map: cutlass.GridConstant[TensorMap],
         k_map: cutlass.GridConstant[TensorMap],
         v_map: cutlass.GridConstant[TensorMap],
+        out_map: cutlass.GridConstant[TensorMap],
         q, q_indptr, keys, v, rule, scoring, out, lse, plan, partials, requests: Int32, section: Int32,
     ):  # fmt: skip
         """A `section` of 0 says that no planner has run."""
@@ -83,7 +105,7 @@ class PrefillAttention:
         warp, copiers = cute.arch.make_warp_uniform(cute.arch.warp_idx()), copying_warps(k, self.keys)
         shared = self.allocate(product_dtype(k), k.shape[-1], v.shape[-1])
         if cute.arch.thread_idx()[0] == 0:
-            initialise(shared, copiers, 4 * self.teams, (q_map, k_map, v_map))
+            initialise(shared, copiers, 4 * self.teams, (q_map, k_map, v_map, out_map))
         cute.arch.sync_threads()
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
@@ -111,8 +133,9 @@ class PrefillAttention:
         else:
             if cutlass.const_expr(self.teams > 1):
                 cute.arch.setmaxregister_increase(self.team_registers)
-            output = Output(self.group, warp - 4, out, lse, partials)
+            output = Output(self.group, warp - 4, shared.staging, out_map, out, lse, partials)
             Compute(self, shared, warp - 4, output, q.element_type, rule, scoring, gathered=copiers > 1).run()
+            output.wait()
 
 
 def initialise(shared, copiers, computers, descriptors):

@@ -18,6 +18,7 @@ class Shared(NamedTuple):
     q: Any
     k: Any
     v: Any
+    staging: Any
     mailbox: Any
     mail_ring: Any
     q_ring: Any
