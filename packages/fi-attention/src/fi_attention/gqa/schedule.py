@@ -10,6 +10,7 @@ from fi_attention.gqa import specs
 from fi_attention.gqa.kernels.work import PARCEL_COLUMNS, PARCEL_WORDS, RECORD_WORDS
 from fi_core import Card, Spec
 from fi_core.gpu import Grid
+from fi_core.sizes import ceil_div
 
 _MAX_PARTIAL_BYTES = 48 << 20
 # Splitting so few keys would cost more than the launch of the merge.
@@ -47,28 +48,30 @@ def _decode(layer: specs.Layer, heads: int, mean_rows: float) -> Decode | None:
     return Decode(spec, (heads, blocks, 1), parcels * PARCEL_WORDS) if spec else None
 
 
-def _pieces(layer: specs.Layer, kernels: specs.Planned, heads: int, requests: int, tokens: int, keys: float) -> Pieces:
-    """`keys` bounds a request's, and is 0 to forbid splits."""
-    tile_tokens, workers = kernels.rows // layer.group, kernels.workers
-    # Every request may end in a part of a tile, and so may the padding.
-    tiles = min((tokens + (requests + 1) * (tile_tokens - 1)) // tile_tokens, tokens)
+def _most_tiles(layer: specs.Layer, tile_tokens: int, requests: int, tokens: int) -> int:
     if not layer.q_indptr:
-        tiles = requests * math.ceil(tokens / requests / tile_tokens)
+        return requests * ceil_div(tokens // requests, tile_tokens)
+    # Every request may end in a part of a tile, and so may the padding.
+    return min((tokens + (requests + 1) * (tile_tokens - 1)) // tile_tokens, tokens)
+
+
+def _pieces(layer: specs.Layer, kernels: specs.Planned, heads: int, requests: int, tokens: int, keys: int) -> Pieces:
+    """`keys` bounds a request's, and is 0 to forbid splits."""
+    tile_tokens, workers, is_hopper = kernels.rows // layer.group, kernels.workers, kernels.attend.compiler == "cute"
+    tiles, wave = _most_tiles(layer, tile_tokens, requests, tokens), workers // heads
+    slots = min(4 * workers, _MAX_PARTIAL_BYTES // (4 * kernels.rows * layer.partial_width)) // heads
     # Whole prompts that give each worker about two tiles balance as they are.
-    is_balanced = keys <= _NEVER_SPLIT_KEYS or (keys <= tokens and tokens / tile_tokens * heads >= 1.9 * workers)
-    slots = (
-        0 if is_balanced else min(4 * workers, _MAX_PARTIAL_BYTES // (4 * kernels.rows * layer.partial_width)) // heads
-    )
-    pieces, section = tiles + slots, specs.largest_divisor(heads, _SECTION_HEADS)
-    if kernels.attend.compiler == "triton":
-        grid = pieces * section, heads // section, 1
+    if keys <= _NEVER_SPLIT_KEYS or (keys <= tokens and tokens / tile_tokens * heads >= 1.9 * workers):
+        slots = 0
+
+    # About one wave of pieces needs no planner if they are short, or so finely cut that few workers stay idle.
+    is_small, parts = 0 < requests < 32 and tiles * heads <= 2 * workers, max(wave // tiles, 1)
+    if is_hopper and is_small and (parts >= 4 or keys <= 1024 * parts):
+        slots = min(slots, wave) if wave > tokens // tile_tokens else 0
+        pieces, section, grid = 0, 0, (max(tiles, slots) * heads, 1, 1)
     else:
-        grid, parts = (min(workers, pieces * heads), 1, 1), workers // (tiles * heads)
-        # Pieces for one wave need no planner if they are short, or so finely cut that few workers stay idle.
-        if 0 < requests < 32 and tiles * heads <= 2 * workers and (parts >= 4 or keys <= 1024 * max(parts, 1)):
-            slots = min(slots, workers // heads) * (workers // heads > tokens // tile_tokens)
-            pieces, section = 0, 0
-            grid = max(tiles, slots) * heads, 1, 1
+        pieces, section = tiles + slots, specs.largest_divisor(heads, _SECTION_HEADS)
+        grid = (min(workers, pieces * heads), 1, 1) if is_hopper else (pieces * section, heads // section, 1)
     shapes = (1 + pieces + slots // 2, RECORD_WORDS), (slots, heads, kernels.rows, layer.partial_width)
     return Pieces(kernels, grid, *shapes, section)
 
@@ -94,8 +97,8 @@ def schedule(
     mean_rows = math.inf if batch_invariant else tokens * layer.full_group / max(requests, 1)
     heads, keys = q_heads // layer.group, 0 if batch_invariant else pages * (layer.page_size or 1)
     sizes, share = (heads, requests, tokens, keys), tokens * q_heads / (specs.TEAM_ROWS * card.sm_count)
+    is_even = not layer.q_indptr or (block is not None and tokens == requests * block)  # as in a denoise step
     # Short tiles multiply a third more slowly. They pay where memory sets the pace, or tall ones leave workers idle.
-    is_even = not layer.q_indptr or (block is not None and tokens == requests * block)  # a denoise step
     is_short = (is_even and mean_rows <= 2 * specs.TEAM_ROWS) or (share <= 1 and 0 < share * keys <= 2048)
     hopper = specs.hopper_prefill(layer, is_short) if slots[0] else None  # the copy engine needs a cache that exists
     general = specs.general(layer, few_rows=mean_rows <= specs.FEW_ROWS)

@@ -149,6 +149,7 @@ def _planned(layer: Layer, attend: Spec, rows: int, keys: int, blocks_per_sm: in
             ALIGNMENT=layer.alignment(keys),
             TWO_QUEUES=int(attend.compiler == "cute"),
         ),
+        dict(maxnreg=128),
     )
     merge = Spec(
         f"{_KERNELS}.general.merge:merge_splits",
@@ -178,7 +179,8 @@ def general(layer: Layer, few_rows: bool) -> Planned:
 
 
 @functools.cache
-def hopper_prefill(layer: Layer, one_team: bool) -> Planned | None:
+def hopper_prefill(layer: Layer, is_short: bool) -> Planned | None:
+    """Short tiles take one warpgroup, and as many buffers of keys as fit."""
     tiles = _HOPPER_TILES.get((layer.qk_size, layer.v_size))
     if layer.card.arch != 90 or tiles is None:
         return None
@@ -187,12 +189,10 @@ def hopper_prefill(layer: Layer, one_team: bool) -> Planned | None:
         tiles = tiles._replace(rows=128, keys=128 if layer.qk_size <= 128 else 64, loader_registers=88)
     elif (layer.page_size or 8) % 8:
         tiles = tiles._replace(rows=128, loader_registers=40)  # a third warpgroup leaves too few to gather small pages
-    if one_team:
-        tiles = tiles._replace(rows=TEAM_ROWS)
-    spare = layer.card.shared_bytes - 1024 - 2 * tiles.q_stages * tiles.rows * layer.qk_size
-    stage_bytes = 2 * tiles.keys * (layer.qk_size + layer.v_size)
-    if one_team:
-        tiles = tiles._replace(kv_stages=spare // stage_bytes)
+    rows, stage_bytes = TEAM_ROWS if is_short else tiles.rows, 2 * tiles.keys * (layer.qk_size + layer.v_size)
+    spare = layer.card.shared_bytes - 1024 - 2 * tiles.q_stages * rows * layer.qk_size
+    if is_short:
+        tiles = tiles._replace(rows=rows, kv_stages=spare // stage_bytes)
     # The copy engine can store a warp's 16 rows if they are whole groups.
     has_room = spare - tiles.kv_stages * stage_bytes >= 2 * tiles.rows * layer.v_size
     stages_output = int(has_room and 16 % layer.group == 0 and layer.out.itemsize == 2)

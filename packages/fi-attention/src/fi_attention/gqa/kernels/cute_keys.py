@@ -44,8 +44,8 @@ def _find_keys(keys, request):
             page_size = keys.k.shape[1]
             failed |= outside("kv_indptr", length, 0, MAX_KEYS // page_size)
             failed |= outside("last_page_len", last, 0, page_size, (length > 0) & ~failed)
-            length = cutlass.select_(length > 0, Int32((length - 1) * page_size + last), Int32(0))
-    return Int32(origin), Int32(cutlass.select_(failed, Int32(0), Int32(length))), failed
+            length = pick(length > 0, (length - 1) * page_size + last, 0)
+    return Int32(origin), pick(failed, 0, length), failed
 
 
 def find_request(keys, rule, request, q_len):

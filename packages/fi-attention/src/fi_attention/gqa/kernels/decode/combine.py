@@ -15,7 +15,7 @@ from cutlass import Float32, Int32, Int64, Uint32, cute
 from fi_attention.gqa.kernels.cute_rows import choose, close_row, exp2, finite_or_zero, place_of
 from fi_attention.gqa.kernels.decode.post import Post
 from fi_attention.gqa.kernels.work import PARCEL_COLUMNS, PARCEL_WORDS, PARTIAL_PADDING
-from fi_core.kernels.cute_parts import compute, copy_converted
+from fi_core.kernels.cute_parts import compute, copy_converted, pick
 
 WARPS = 8  # of a block
 MOST_PARTS = 16  # that a warp loads at once
@@ -166,7 +166,7 @@ class Combine:
         """The `count` parts from `first` on, except that the final one is `last`. Spare loads repeat it."""
 
         def part(index):
-            return self.local[None, self.row_of(job), Int32(cutlass.select_(index < count - 1, first + index, last))]
+            return self.local[None, self.row_of(job), pick(index < count - 1, first + index, last)]
 
         values = cute.make_rmem_tensor((2, most), Float32)
         for index in range(most):

@@ -15,7 +15,7 @@ from fi_attention.gqa.kernels.cute_keys import find_request
 from fi_attention.gqa.kernels.decode.combine import WARPS, Combine, Share
 from fi_attention.gqa.kernels.decode.stream import Stream
 from fi_attention.gqa.kernels.work import Keys, Rule, Scoring
-from fi_core.kernels.cute_parts import ceil_div, count_lanes, running_sum
+from fi_core.kernels.cute_parts import ceil_div, count_lanes, pick, running_sum
 
 LEAST_KEYS = 128  # of a block: a smaller share is read sooner than its partial result is merged
 
@@ -97,7 +97,7 @@ class DecodeAttention:
 
     def divide(self, line, requests, warp):
         mean = ceil_div(line, requests)
-        least = Int32(cutlass.select_(mean <= 2 * WARPS, mean, Int32(LEAST_KEYS // self.step)))
+        least = pick(mean <= 2 * WARPS, mean, LEAST_KEYS // self.step)  # short requests stay whole
         block_size = cutlass.max(ceil_div(line, cute.arch.grid_dim()[1]), least)
         block_begin, size = cute.arch.block_idx()[1] * block_size, ceil_div(block_size, WARPS)
         block_end, begin = cutlass.min(block_begin + block_size, line), block_begin + warp * size

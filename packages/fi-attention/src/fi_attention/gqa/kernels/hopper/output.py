@@ -1,7 +1,7 @@
 """How a warp of the Hopper kernel stores its 16 rows of a finished piece."""
 
 import cutlass
-from cutlass import Int32, const_expr, cute
+from cutlass import const_expr, cute
 
 from fi_attention.gqa.kernels.cute_rows import place_of
 from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES, chunk_of
@@ -12,6 +12,7 @@ from fi_core.kernels.cute_parts import (
     computed_here,
     copy_converted,
     pack_pair,
+    pick,
     store_box,
     store_matrices,
     store_words,
@@ -23,10 +24,10 @@ def transpose_among_four(words, lane):
     for bit in (1, 2):
         upper = lane & bit != 0
         for low in (i for i in range(4) if not i & bit):
-            sent = Int32(cutlass.select_(upper, words[low], words[low + bit]))
+            sent = pick(upper, words[low], words[low + bit])
             received = cute.arch.shuffle_sync_bfly(sent, bit)
-            words[low] = Int32(cutlass.select_(upper, received, words[low]))
-            words[low + bit] = Int32(cutlass.select_(upper, words[low + bit], received))
+            words[low] = pick(upper, received, words[low])
+            words[low + bit] = pick(upper, words[low + bit], received)
     return words
 
 

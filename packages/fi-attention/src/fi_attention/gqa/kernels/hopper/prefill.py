@@ -44,30 +44,13 @@ class PrefillAttention:
         if cutlass.const_expr(box_rows(k, self.keys) > 1):
             k_map, v_map = (row_map(x, in_units(x)[-2], box_rows(x, self.keys)) for x in (k, v))
         if cutlass.const_expr(self.stages_output):
-            out_map = tensor_map(
-                out, out.shape[::-1], in_units(out)[::-1], [ROW_BYTES // 2, self.group, 16 // self.group]
-            )
+            out_box = [ROW_BYTES // 2, self.group, 16 // self.group]
+            out_map = tensor_map(out, out.shape[::-1], in_units(out)[::-1], out_box)
         keys = Keys(k, kv_indptr, page_ids, last_page_len, kv_lens, errors)
         rule = Rule(block, window, q_offsets, kv_offsets, mask_bits, mask_indptr)
         scoring = Scoring(scale, out_scale, soft_cap, sinks, device_scale, device_out_scale)
-        self.kernel(
-            q_map,
-            k_map,
-            v_map,
-            out_map,
-            q,
-            q_indptr,
-            keys,
-            v,
-            rule,
-            scoring,
-            out,
-            lse,
-            plan,
-            partials,
-            requests,
-            section,
-        ).launch(
+        maps = q_map, k_map, v_map, out_map
+        self.kernel(*maps, q, q_indptr, keys, v, rule, scoring, out, lse, plan, partials, requests, section).launch(
             grid=(blocks, 1, 1), block=(128 + 128 * self.teams, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True
         )
 
