@@ -89,10 +89,13 @@ def test_blocks_of_one_are_causal_bit_for_bit(device):
     assert same_bits(run_single(case), attention(case.q, case.k, case.v, causal=True, return_lse=True))
 
 
-@pytest.mark.parametrize(("q_offset", "kv_offset", "needed"), [(60, 0, 0), (124, 64, 0), (61, 1, 1), (92, 0, 1)])
-def test_one_request_makes_offset_tensors_only_where_they_matter(q_offset, kv_offset, needed):
-    [call] = attention_calls(partial(run_single, make_case("single", CPU, 32, [4], [64], [q_offset], [kv_offset])))
-    assert [call[name] is not None for name in POSITIONS] == [needed] * 2
+def test_one_requests_block_size_and_offsets_compile_nothing():
+    def specs_of(block, q_offset, kv_offset):
+        with fi_core.dry_run("h100") as specs:
+            run_single(make_case("single", CPU, block, [4], [64], [q_offset], [kv_offset]))
+        return specs
+
+    assert specs_of(32, 60, 0) == specs_of(32, 92, 0) == specs_of(4, 64, 4) == specs_of(3, 64, 4) != []
 
 
 @pytest.mark.parametrize("block", [1, 3, 32])
@@ -433,6 +436,8 @@ def test_bad_arguments_are_named_and_nothing_is_written():
         (ValueError, "v_prefix is None", partial(block_extend_cascade, q, k, v, k)),
         (ValueError, "k_prefix is None", partial(block_extend_cascade, q, k, v, None, v)),
         (ValueError, "k_prefix has dtype", partial(block_extend_cascade, q, k, v, k.float(), v)),
+        (ValueError, "v_prefix has shape", partial(block_extend_cascade, q, k, v, k[:0], v)),
+        (ValueError, "v_current has shape", partial(block_extend_cascade, q, k, v[:1])),
         (ValueError, "head size of v_current", partial(block_extend_cascade, q, k, v, k, v[..., :64])),
         (ValueError, "page_size is 8", partial(batch, 8)),
         (ValueError, "out has shape", partial(single, 4, out=out)),
@@ -453,5 +458,6 @@ def test_half_a_paged_prefix_is_refused(attend, place, name):
         attend(*arguments)
 
 
-def test_the_manuals_examples_run():
-    assert run_examples("docs/diffusion.md")["out"].shape == (64, 32, 128)
+@pytest.mark.parametrize("page", ["docs/diffusion.md", "packages/fi-dllm/README.md"])
+def test_the_manuals_examples_run(page):
+    assert run_examples(page)["out"].shape == (64, 32, 128)

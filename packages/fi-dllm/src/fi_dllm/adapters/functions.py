@@ -45,7 +45,7 @@ def block_extend_attention_with_offset(
     _check_ragged(q, k=k, v=v)
     q_offset = check_integer("q_offset", q_offset, 0, MAX_POSITION)
     kv_offset = check_integer("kv_offset", kv_offset, 0, MAX_POSITION)
-    keys = _Keys(k, v, mask=mask_of_one(checked_block_size(dllm_block_size), q_offset, kv_offset, q, k))
+    keys = _Keys(k, v, mask=mask_of_one(checked_block_size(dllm_block_size), q_offset, kv_offset, q))
     return _attend(q, keys, None, sm_scale, logits_soft_cap, (k_scale, v_scale), (None, None), out, return_lse)
 
 
@@ -75,10 +75,10 @@ def block_extend_cascade(
         assert k_prefix is not None and v_prefix is not None
         _check_ragged(q, k_prefix=k_prefix, v_prefix=v_prefix)
         start = k_prefix.shape[0]
-        if start or v_prefix.shape[0]:
+        if start:
             # No query precedes a key of the prefix, so it needs no mask, even if it ends inside a block.
             prefix = _Keys(k_prefix, v_prefix)
-    mask = mask_of_one(checked_block_size(dllm_block_size), start, start, q, k_current)
+    mask = mask_of_one(checked_block_size(dllm_block_size), start, start, q)
     current, scales = _Keys(k_current, v_current, mask=mask), ((k_scale, v_scale), (prefix_k_scale, prefix_v_scale))
     return _attend(q, current, prefix, sm_scale, logits_soft_cap, *scales, out, return_lse)
 
@@ -163,8 +163,10 @@ def sglang_style_cascade_attention(
 
 def _check_ragged(q: Tensor, **keys_and_values: Tensor) -> None:
     check_tensor("q", q, FLOATS, 3)
-    for name, tensor in keys_and_values.items():
-        check_tensor(name, tensor, (q.dtype, *FP8S), 3)
+    k_shape, v_shape = (check_tensor(name, tensor, (q.dtype, *FP8S), 3) for name, tensor in keys_and_values.items())
+    if k_shape[:2] != v_shape[:2]:
+        k_name, v_name = keys_and_values
+        raise ValueError(f"{v_name} has shape {tuple(v_shape)}, but must start as {k_name} does, {tuple(k_shape[:2])}")
 
 
 def _all_or_none(**parts: object) -> bool:

@@ -12,10 +12,8 @@ def checked_block_size(dllm_block_size: int) -> int:
     return check_integer("dllm_block_size", dllm_block_size, 1, MAX_POSITION)
 
 
-def mask_of_one(block: int, q_offset: int, kv_offset: int, q: Tensor, k: Tensor) -> Mask:
-    """Offsets that change nothing are left out, which saves two fills."""
-    if kv_offset % block == 0 and q_offset - kv_offset == k.shape[0] - q.shape[0]:
-        return Mask(block)
+def mask_of_one(block: int, q_offset: int, kv_offset: int, q: Tensor) -> Mask:
+    """Even offsets that change nothing are passed: a call without them takes another kernel."""
     # A fill takes its value as an argument. A copy from the host would wait, and could not be captured.
     return Mask(block, q.new_full((1,), q_offset, dtype=torch.int32), q.new_full((1,), kv_offset, dtype=torch.int32))
 
