@@ -291,6 +291,8 @@ def test_mistakes_are_refused(changes, error, complaint):
         (Rule.count, 1.5, TypeError),
         (Rule.threshold, 1.5, ValueError),
         (Rule.threshold, "0.9", TypeError),
+        (Rule.threshold, None, TypeError),
+        (Rule.entropy_budget, None, TypeError),
         (Rule.entropy_budget, NAN, ValueError),
     ],
 )

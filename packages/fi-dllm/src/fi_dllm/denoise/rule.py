@@ -7,6 +7,12 @@ from typing import Self
 from fi_core.checks import check_integer
 
 
+def _real(name: str, value: float) -> float:
+    if not isinstance(value, float | Real):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be a float")
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rule:
     """Made by `threshold`, `count` or `entropy_budget`. Of two positions that tie, the earlier comes first.
@@ -21,9 +27,7 @@ class Rule:
     def __post_init__(self) -> None:
         check_integer("the count to accept", self.at_least, 1, 2**31 - 1)
         for name, value, most in ("threshold", self.above, 1), ("budget", self.budget, float("inf")):
-            if value is not None and not isinstance(value, float | Real):
-                raise TypeError(f"{name} is a {type(value).__name__}, but must be a float")
-            if value is not None and not 0 <= value <= most:
+            if value is not None and not 0 <= _real(name, value) <= most:
                 raise ValueError(f"{name} is {value}, but must be from 0 to {most}")
         if self.above is not None and self.budget is not None:
             raise ValueError(f"a rule has the threshold {self.above} and the budget {self.budget}, but may have one")
@@ -31,7 +35,7 @@ class Rule:
     @classmethod
     def threshold(cls, threshold: float, at_least: int = 1) -> Self:
         """Every candidate whose confidence is strictly above `threshold`, and the `at_least` most confident."""
-        return cls(at_least=at_least, above=threshold)
+        return cls(at_least=at_least, above=_real("threshold", threshold))
 
     @classmethod
     def count(cls, count: int) -> Self:
@@ -41,4 +45,4 @@ class Rule:
     @classmethod
     def entropy_budget(cls, budget: float, at_least: int = 1) -> Self:
         """Lowest entropy first: as many as sum to `budget` nats or less, and no fewer than `at_least`."""
-        return cls(at_least=at_least, budget=budget)
+        return cls(at_least=at_least, budget=_real("budget", budget))
