@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -27,6 +28,7 @@ from fi_generate import (
 )
 from fi_generate.diffusion.runner import BlockRunner
 from generate_cases import TINY, command, finish, order_of_tokens, random_requests, seeded_oracle
+from test_docs import ROOT
 
 MASK = 200  # beyond the tokens of `random_requests`
 QWEN3 = TINY | dict(model_type="qwen3", vocab_size=208, head_dim=16, rope_theta=1e6)
@@ -332,9 +334,11 @@ def test_random_prompts_leave_out_the_mask():
         (["sdar-tiny", "--mask-id", 512], "needs a mask_id from 0 to 511, got 512"),
         (["sdar-tiny", "--threshold", 0.9, "--entropy-budget", 1], "may have one"),
         (["sdar-tiny", "--chunk", 3], "chunk must hold a block of 4 tokens"),
+        (["sdar-tiny", "--top-k", 3], "no top_k or top_p"),
     ],
 )
-def test_bad_options_get_a_message(arguments, message):
+def test_bad_options_get_a_message_before_a_model_is_made(arguments, message, monkeypatch):
+    monkeypatch.delattr("fi_generate.cli.Llama")
     result = command("--random-weights", *arguments)
     assert result.exit_code != 0
     assert message in result.stderr
@@ -345,6 +349,13 @@ def test_building_for_a_card_lists_the_diffusion_engines_kernels(monkeypatch):
     monkeypatch.setattr(fi_core, "build", lambda specs, bundle: built.extend(specs) or specs)
     command("--random-weights", "sdar-8b", "--build-for", "a100", "--entropy-budget", 1)
     assert built == diffusion_kernel_specs(SHAPES["sdar-8b"], Limits(), Rule.entropy_budget(1), torch.bfloat16, "a100")
+
+
+def test_the_manuals_example_writes_its_reply():
+    section = (ROOT / "docs/generate.md").read_text().partition("## Block diffusion")[2]
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
+    assert len(names["reply"]) == 16 and SHAPES["sdar-tiny"].mask_id not in names["reply"]
 
 
 def test_the_first_token_measurement_prints_a_row_for_each_length():

@@ -14,9 +14,9 @@ from fi_dllm import Rule
 
 from .checkpoint import Checkpoint, DownloadError
 from .config import SHAPES, ModelConfig
-from .diffusion.engine import DEFAULT_RULE, DEFAULT_STEPS, DiffusionEngine
+from .diffusion.engine import DEFAULT_RULE, DEFAULT_STEPS, DiffusionEngine, check_sampling
 from .diffusion.runner import diffusion_kernel_specs
-from .diffusion.scheduler import Blocks
+from .diffusion.scheduler import Blocks, BlockScheduler
 from .engine import Engine
 from .model import Llama
 from .runner import kernel_specs
@@ -119,7 +119,8 @@ def main(
         config, block_size=block_size or config.block_size, mask_id=config.mask_id if mask_id is None else mask_id
     )
     if config.block_size is not None:
-        Blocks.of(config)  # before any large download
+        BlockScheduler(limits, Blocks.of(config))  # refuses bad options before any large download or build
+        check_sampling(sampling)
     elif has_rule or round_steps or mask_id is not None:
         raise click.UsageError("the options marked Diffusion need a block-diffusion model or --block-size")
 

@@ -10,12 +10,17 @@ from fi_dllm import Rule
 from ..engine import check_request
 from ..graphs import build_kernels
 from ..model import Llama
-from ..scheduler import Chunk, Limits, Request
+from ..scheduler import Chunk, Limits, Request, Sampling
 from .runner import BlockRunner, diffusion_kernel_specs
 from .scheduler import BlockScheduler
 
 DEFAULT_RULE = Rule.threshold(0.95)
 DEFAULT_STEPS = 8
+
+
+def check_sampling(sampling: Sampling) -> None:
+    if sampling.top_k is not None or sampling.top_p < 1:
+        raise ValueError(f"block diffusion samples with no top_k or top_p, got {sampling}")
 
 
 class DiffusionEngine:
@@ -38,8 +43,7 @@ class DiffusionEngine:
         check_request(request, self.config)
         if self.config.mask_id in request.tokens:
             raise ValueError(f"prompt holds the mask id {self.config.mask_id}, which only a reply's blanks may have")
-        if request.sampling.top_k is not None or request.sampling.top_p < 1:
-            raise ValueError(f"block diffusion samples with no top_k or top_p, got {request.sampling}")
+        check_sampling(request.sampling)
         self.scheduler.add(request)
 
     def generate(self) -> Iterator[tuple[Request, int]]:
