@@ -97,7 +97,9 @@ def schedule(
     mean_rows = math.inf if batch_invariant else tokens * layer.full_group / max(requests, 1)
     heads, keys = q_heads // layer.group, 0 if batch_invariant else pages * (layer.page_size or 1)
     sizes, share = (heads, requests, tokens, keys), tokens * q_heads / (specs.TEAM_ROWS * card.sm_count)
-    is_even = not layer.q_indptr or (block is not None and tokens == requests * block)  # as in a denoise step
+    # Drafts and denoise steps give every request the same few queries, even where only the device can confirm it.
+    is_draft = mean_rows <= specs.TEAM_ROWS and tokens % max(requests, 1) == 0
+    is_even = not layer.q_indptr or is_draft or tokens == requests * (block or 0)
     # Short tiles multiply a third more slowly. They pay where memory sets the pace, or tall ones leave workers idle.
     is_short = (is_even and mean_rows <= 2 * specs.TEAM_ROWS) or (share <= 1 and 0 < share * keys <= 2048)
     hopper = specs.hopper_prefill(layer, is_short) if slots[0] else None  # the copy engine needs a cache that exists

@@ -26,6 +26,7 @@ def _stand_in(kind: Argument) -> Any:
     if not isinstance(kind, View):
         return kind and _DTYPES[kind](0)
     dtype = _DTYPES[kind.dtype]
+    # Kernels must read a LONG size with `cute.size`: `shape` cuts it to 32 bits.
     shape = tuple(
         cute.sym_int32() if size is None else cute.sym_int64() if size == LONG else size for size in kind.shape
     )

@@ -46,12 +46,12 @@ def find_bits(rule, request, q_first, q_len, kv_len, errors, applies=True):
         masked_from, pitch, failed = (
             kv_len - q_len,
             8 * Int32(rule.bits.stride[0]),
-            (q_len + 7) >> 3 > rule.bits.shape[1],
+            (q_len + 7) >> 3 > cute.size(rule.bits, mode=[1]),
         )
         bit = Int64(q_first) * pitch - masked_from
     else:
         masked_from, pitch, start = Int32(0), kv_len, Int64(0 if rule.indptr is None else rule.indptr[request])
-        bit, failed = 8 * start, (start < 0) | (start > rule.bits.shape[0] - ((Int64(q_len) * kv_len + 7) >> 3))
+        bit, failed = 8 * start, (start < 0) | (start > cute.size(rule.bits) - ((Int64(q_len) * kv_len + 7) >> 3))
     report(errors, "mask_bits" if rule.indptr is None else "mask_indptr", failed & applies)
     return masked_from, pitch, bit, failed & applies
 
