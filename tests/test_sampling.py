@@ -283,6 +283,7 @@ def test_kernel_gives_token_0_for_a_bad_index(row, kernel_device):
         (dict(top_p=1.5), ValueError, "top_p is 1.5"),
         (dict(top_p=NAN), ValueError, "top_p is nan"),
         (dict(top_p=None), TypeError, "top_p is a NoneType"),
+        (dict(generator=3), TypeError, "generator is a int, but must be a torch.Generator"),
         (dict(indices=torch.tensor([0, 2])), ValueError, "indices holds 2"),
         (dict(indices=torch.tensor([0, 1, 0]), seed=torch.arange(2)), ValueError, "seed has 2 values"),
         (dict(filter_apply_order="top_p_first"), ValueError, "filter_apply_order is 'top_p_first'"),

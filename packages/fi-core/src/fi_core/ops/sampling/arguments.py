@@ -49,6 +49,8 @@ def _random_input(name: str, value: int | torch.Tensor, draws: int) -> tuple[int
 
 def _new_seeds(logits: torch.Tensor, draws: int, generator: torch.Generator | None) -> torch.Tensor:
     """Drawn on the device, where torch advances the generator at each replay of a graph."""
+    if not isinstance(generator, torch.Generator | None):
+        raise TypeError(f"generator is a {type(generator).__name__}, but must be a torch.Generator or None")
     if generator is not None and logits.device.type not in (generator.device.type, "meta"):
         raise ValueError(f"generator is on {generator.device}, but must be on {logits.device} with logits")
     return torch.randint(2**62, (draws,), device=logits.device, generator=generator)
