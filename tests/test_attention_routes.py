@@ -67,6 +67,8 @@ def test_up_to_31_requests_split_their_keys_with_no_planner(requests, kernels):
         pytest.param(64, 1, 65_536, True, (DIRECT + MERGE, 128), id="a chunk on a long prefix"),
         pytest.param(4096, 8, 65_536, True, (PLANNER + MERGE, 128), id="many chunks"),
         pytest.param(64 * 8, 64, 65_536, False, (PLANNER + MERGE, 64), id="drafts"),
+        pytest.param(64 * 8, 64, 65_536, True, (PLANNER + MERGE, 64), id="drafts that only the device can confirm"),
+        pytest.param(64 * 8 + 1, 64, 65_536, True, (PLANNER + MERGE, 128), id="a chunk among decodes"),
     ],
 )
 def test_shapes_choose_the_planner_and_the_tile(tokens, requests, keys, has_q_indptr, expected):
