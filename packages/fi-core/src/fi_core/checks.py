@@ -12,11 +12,12 @@ FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int32, torch.int64)
 
 
-def check_integer(name: str, value: object, least: int, most: float = math.inf) -> int:
-    if not isinstance(value, int | Integral):
+def check_integer(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> int:
+    if not isinstance(value, (int, Integral)):  # int first: it is much quicker to test
         raise TypeError(f"{name} is a {type(value).__name__}, but must be an integer")
     if not least <= int(value) <= most:
-        raise ValueError(f"{name} is {value}, but must be from {least} to {most}")
+        allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} is {value}, but must be {allowed}")
     return int(value)
 
 

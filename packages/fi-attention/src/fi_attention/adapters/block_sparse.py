@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from fi_attention.adapters.base import Result, WrapperWithForward, ragged_cache
-from fi_attention.adapters.masks import GivenMask, given_mask, on_device
+from fi_attention.adapters.masks import GivenMask, given_mask
 from fi_attention.adapters.options import (
     DType,
-    as_count,
     checked_scoring,
     planned_operands,
     refuse_rope,
     refuse_unimplemented,
 )
-from fi_attention.adapters.tables import upload
+from fi_attention.adapters.tables import on_device
 from fi_core import flashinfer_api, public
 from fi_core.checks import INDICES, check_integer, check_shape, check_tensor
+from fi_core.sizes import ceil_div
 
 
 def _by_query(mask: Tensor, indptr: Tensor) -> Tensor:
@@ -73,14 +73,14 @@ class BlockSparseAttentionWrapper(WrapperWithForward):
         refuse_rope(pos_encoding_mode, rope_scale, rope_theta)
         refuse_unimplemented(block_mask=block_mask)
         queries, keys = check_integer("M", M, 0), check_integer("N", N, 0)
-        height, width = as_count("R", R), as_count("C", C)
+        height, width = check_integer("R", R, 1), check_integer("C", C, 1)
         if keys % width:
             raise ValueError(f"N is {keys}, but must be a multiple of C, {width}")
         model = q_data_type, kv_data_type, o_data_type, num_qo_heads, num_kv_heads
         operands = planned_operands(*model, head_dim=head_dim, page_size=width)
         scoring = checked_scoring(causal, -1, logits_soft_cap, sm_scale)
 
-        rows, columns = -(-queries // height), keys // width
+        rows, columns = ceil_div(queries, height), keys // width
         check_shape("indptr", indptr, INDICES, (rows + 1,))
         (blocks,) = check_tensor("indices", indices, INDICES, 1)
         if indptr.is_cpu and indices.is_cpu and (used := indices[indptr[0] : indptr[-1]]).ge(columns).any():
@@ -92,8 +92,8 @@ class BlockSparseAttentionWrapper(WrapperWithForward):
         if given is not None and packed_mask is None:
             check_shape("mask", mask, (torch.bool,), (blocks, height, width))
             self._check(tables, width)
-            starts = upload([indptr.numpy()], self.device)[0] if indptr.is_cpu else indptr
-            by_block = on_device(given, self.device).view(blocks, height, width)
+            starts = on_device("indptr", indptr, self.device)
+            by_block = on_device(*given, self.device).view(blocks, height, width)
             given = GivenMask("mask", _by_query(by_block, starts).view(-1))
         self._plan(tables, operands, scoring, given_mask=given)
         self._key_blocks = (columns, width)

@@ -8,7 +8,6 @@ from torch import Tensor
 from fi_attention.adapters.base import Wrapper
 from fi_attention.adapters.options import (
     DType,
-    as_count,
     checked_scoring,
     planned_operands,
     refuse_rope,
@@ -18,6 +17,7 @@ from fi_attention.adapters.tables import Names, Tables, load_batch
 from fi_attention.kv_cache.layout import PagedCache, split_cache
 from fi_attention.merge import merge_state_in_place
 from fi_core import flashinfer_api, public
+from fi_core.checks import check_integer
 
 _TABLE_NAMES = ("qo_indptr_arr", "paged_kv_indptr_arr", "paged_kv_indices_arr", "paged_kv_last_page_len")
 _BUFFER_NAMES = (
@@ -63,7 +63,7 @@ class MultiLevelCascadeAttentionWrapper:
         paged_kv_last_page_len_buf_arr: Sequence[Tensor] | None = None,
     ) -> None:
         """The workspace only names the device. Graph mode needs the four buffers of each level."""
-        levels = as_count("num_levels", num_levels)
+        levels = check_integer("num_levels", num_levels, 1)
         lists = qo_indptr_buf_arr, paged_kv_indptr_buf_arr, paged_kv_indices_buf_arr, paged_kv_last_page_len_buf_arr
         buffers = _by_level(_BUFFER_NAMES, lists, levels) if use_cuda_graph else [None] * levels
         self._levels = [_Level(level, float_workspace_buffer, kv_layout, buffers[level]) for level in range(levels)]

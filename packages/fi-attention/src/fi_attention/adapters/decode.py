@@ -8,7 +8,6 @@ from fi_attention.adapters.base import Result, WrapperWithForward
 from fi_attention.adapters.options import (
     DType,
     Scale,
-    as_count,
     as_dtype,
     checked_scoring,
     fixes_splits,
@@ -19,6 +18,7 @@ from fi_attention.adapters.options import (
 from fi_attention.adapters.tables import load_batch
 from fi_attention.kv_cache.layout import PagedCache, split_cache
 from fi_core import flashinfer_api, public
+from fi_core.checks import check_integer
 
 TABLE_NAMES = ("", "indptr", "indices", "last_page_len")
 BUFFER_NAMES = ("", "paged_kv_indptr_buffer", "paged_kv_indices_buffer", "paged_kv_last_page_len_buffer")
@@ -151,7 +151,7 @@ class BatchDecodeWithPagedKVCacheWrapper(WrapperWithForward):
         )
 
     def _checked_q_len(self, q_len_per_req: int) -> int:
-        q_len = as_count("q_len_per_req", q_len_per_req)
+        q_len = check_integer("q_len_per_req", q_len_per_req, 1)
         if q_len != self._q_len_per_req and self.is_cuda_graph_enabled and self._operands is not None:
             raise ValueError(f"q_len_per_req is {q_len}, but the graph's first plan fixed it at {self._q_len_per_req}")
         return q_len

@@ -5,9 +5,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fi_attention.adapters.tables import KV_INDPTR, LAST_PAGE_LEN, Q_INDPTR, Tables, fill_buffer, offsets_of, upload
+from fi_attention.adapters.tables import (
+    KV_INDPTR,
+    LAST_PAGE_LEN,
+    Q_INDPTR,
+    Tables,
+    fill_buffer,
+    offsets_of,
+    on_device,
+    upload,
+)
 from fi_attention.bits import pack_segments
 from fi_attention.gqa.mask import Mask
+from fi_attention.kv_cache import get_seq_lens
 from fi_core.checks import check_tensor
 
 _MAX_ELEMENTS = 2**40  # of one request; keeps the sums of bad lengths from wrapping
@@ -33,9 +43,8 @@ def mask_sizes(tables: Tables, page_size: int) -> Tensor:
     """Each request's queries times its keys. Without `q_indptr` it has one query."""
     q_indptr, kv_indptr, last_page_len = tables[Q_INDPTR], tables[KV_INDPTR], tables[LAST_PAGE_LEN]
     assert kv_indptr is not None
-    keys = kv_indptr.long().diff()
-    if last_page_len is not None:
-        keys = torch.where(keys > 0, (keys - 1) * page_size + last_page_len, 0)
+    starts = kv_indptr.long()
+    keys = starts.diff() if last_page_len is None else get_seq_lens(starts, last_page_len, page_size)
     return (keys if q_indptr is None else keys * q_indptr.diff()).clamp(0, _MAX_ELEMENTS)
 
 
@@ -51,15 +60,6 @@ def pack_mask(flat: Tensor, sizes: Tensor) -> Mask:
     return Mask.packed(flat, torch.where(starts.roll(-1) <= flat.numel(), starts, -1))
 
 
-def on_device(given: GivenMask, device: torch.device) -> Tensor:
-    name, flat = given
-    if flat.is_cpu:
-        return upload([flat.numpy()], device)[0]
-    if flat.device != device:
-        raise ValueError(f"{name} is on {flat.device}, but must be on the CPU or on {device}")
-    return flat
-
-
 def load_mask(given: GivenMask, sizes: Tensor, device: torch.device, buffers: Mask | None) -> Mask:
     """The mask, packed and on `device`. If `sizes` is on the host, it must cover them and fit any buffers."""
     name, flat = given
@@ -71,7 +71,7 @@ def load_mask(given: GivenMask, sizes: Tensor, device: torch.device, buffers: Ma
         if buffers is not None and buffers.bits is not None and packed_size > (room := buffers.bits.numel()):
             raise ValueError(f"{name} takes {packed_size} bytes when packed, but custom_mask_buf holds {room}")
         given, sizes = GivenMask(name, flat[:needed]), upload([sizes.numpy()], device)[0]
-    return pack_mask(on_device(given, device), sizes)
+    return pack_mask(on_device(*given, device), sizes)
 
 
 def fill_mask_buffers(buffers: Mask, mask: Mask) -> None:

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from numbers import Integral, Real
+from numbers import Real
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fi_attention.gqa import MAX_HEAD_SIZE, ROW_DTYPES
-from fi_core.checks import FLOATS, FP8S, check_tensor
+from fi_attention.gqa import MAX_HEAD_SIZE, ROW_DTYPES, one_element
+from fi_core.checks import FLOATS, FP8S, check_integer
 
 DType = torch.dtype | str | None
 Scale = float | Tensor
@@ -58,18 +58,6 @@ def as_float(name: str, value: object) -> float:
     return float(value)
 
 
-def as_int(name: str, value: object) -> int:
-    if not isinstance(value, (int, Integral)):
-        raise TypeError(f"{name} is a {type(value).__name__}, but must be an int")
-    return int(value)
-
-
-def as_count(name: str, value: object) -> int:
-    if (count := as_int(name, value)) < 1:
-        raise ValueError(f"{name} is {value}, but must be at least 1")
-    return count
-
-
 def as_cap(logits_soft_cap: object) -> float:
     """0.0 when there is none."""
     if not 0 <= (cap := 0.0 if logits_soft_cap is None else as_float("logits_soft_cap", logits_soft_cap)) < math.inf:
@@ -78,7 +66,7 @@ def as_cap(logits_soft_cap: object) -> float:
 
 
 def window_of(window_left: int | None) -> int | None:
-    return None if window_left is None or as_int("window_left", window_left) < 0 else window_left
+    return None if window_left is None or check_integer("window_left", window_left) < 0 else window_left
 
 
 def product(**scales: Scale | None) -> Scale:
@@ -91,17 +79,15 @@ def product(**scales: Scale | None) -> Scale:
             continue
         elif not isinstance(scale, Tensor):
             number *= as_float(name, scale)
-        elif math.prod(check_tensor(name, scale, (torch.float32,))) != 1:
-            raise ValueError(f"{name} has shape {tuple(scale.shape)}, but must be a float or hold one element")
         else:
-            tensor = scale if tensor is None else tensor * scale
+            tensor = one_element(name, scale) if tensor is None else tensor * one_element(name, scale)
     return number if tensor is None else tensor if number == 1 else tensor * number
 
 
 def checked_scoring(causal: bool, window_left: object, logits_soft_cap: object, sm_scale: object) -> Scoring:
     return (
         bool(causal),
-        -1 if window_left is None else as_int("window_left", window_left),
+        -1 if window_left is None else check_integer("window_left", window_left),
         as_cap(logits_soft_cap),
         None if sm_scale is None else as_float("sm_scale", sm_scale),
     )
@@ -109,7 +95,9 @@ def checked_scoring(causal: bool, window_left: object, logits_soft_cap: object, 
 
 def fixes_splits(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
     """Both of FlashInfer's ways to ask that a request's bits do not depend on its batch."""
-    return (fixed_split_size is not None and as_int("fixed_split_size", fixed_split_size) > 0) or bool(disable_split_kv)
+    return (fixed_split_size is not None and check_integer("fixed_split_size", fixed_split_size) > 0) or bool(
+        disable_split_kv
+    )
 
 
 def as_dtype(name: str, value: DType, default: torch.dtype, choices: tuple[torch.dtype, ...]) -> torch.dtype:
@@ -146,13 +134,13 @@ def planned_operands(
         raise ValueError(f"q_data_type is {dtype}, but without an o_data_type it must have 16 bits")
     out_dtype = as_dtype("o_data_type", o_data_type, dtype, ROW_DTYPES)
 
-    heads, kv_heads = as_count("num_qo_heads", num_qo_heads), as_count("num_kv_heads", num_kv_heads)
+    heads, kv_heads = check_integer("num_qo_heads", num_qo_heads, 1), check_integer("num_kv_heads", num_kv_heads, 1)
     if heads % kv_heads:
         raise ValueError(f"num_qo_heads is {heads}, but must be a multiple of num_kv_heads, {kv_heads}")
-    page = (as_count("page_size", sizes.pop("page_size")),) if "page_size" in sizes else ()
+    page = (check_integer("page_size", sizes.pop("page_size"), 1),) if "page_size" in sizes else ()
     if sizes.get("head_dim_vo") is None:
         sizes.pop("head_dim_vo", None)
-    head_sizes = [as_count(name, size) for name, size in sizes.items()]
+    head_sizes = [check_integer(name, size, 1) for name, size in sizes.items()]
     for name, size in zip(sizes, head_sizes, strict=True):
         if size > MAX_HEAD_SIZE:
             raise ValueError(f"{name} is {size}, but must be at most {MAX_HEAD_SIZE}")

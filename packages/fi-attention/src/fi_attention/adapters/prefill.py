@@ -10,7 +10,6 @@ from fi_attention.adapters.masks import given_mask
 from fi_attention.adapters.options import (
     DType,
     Scale,
-    as_count,
     as_dtype,
     as_float,
     checked_scoring,
@@ -25,6 +24,7 @@ from fi_attention.gqa import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.kv_cache.layout import PagedCache, split_cache
 from fi_core import flashinfer_api, public
+from fi_core.checks import check_integer
 
 
 class BatchPrefillWithPagedKVCacheWrapper(WrapperWithForward):
@@ -57,7 +57,7 @@ class BatchPrefillWithPagedKVCacheWrapper(WrapperWithForward):
         super().__init__(float_workspace_buffer, kv_layout, buffers if use_cuda_graph else None, batch_invariant)
         self._take_mask_buffers(custom_mask_buf, mask_indptr_buf)
         if max_total_num_rows is not None:
-            self._max_total_num_rows = as_count("max_total_num_rows", max_total_num_rows)
+            self._max_total_num_rows = check_integer("max_total_num_rows", max_total_num_rows, 1)
 
     @flashinfer_api
     def plan(

@@ -83,6 +83,19 @@ def upload(arrays: list[NDArray[Any]], device: torch.device) -> Sequence[torch.T
     return staged.to(device, non_blocking=True).split_with_sizes(list(map(len, arrays)))
 
 
+def on_device(name: str, vector: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A vector on the host is uploaded, and one on `device` is kept by reference."""
+    if vector.is_cpu:
+        return upload([vector.numpy()], device)[0]
+    _check_device(name, vector, device)
+    return vector
+
+
+def _check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but must be on the CPU or on {device}")
+
+
 def check_tables(
     names: Names, tables: Tables, page_size: int, device: torch.device, buffers: Batch | None, windowed: bool
 ) -> HostTables:
@@ -94,8 +107,8 @@ def check_tables(
             continue
         if table.is_cpu:
             host[role] = table.numpy()
-        elif table.device != device:
-            raise ValueError(f"{names[role]} is on {table.device}, but must be on the CPU or on {device}")
+        elif table.device != device:  # spares a call
+            _check_device(names[role], table, device)
     if host:
         _check_values(names, host, lengths[PAGE_IDS], page_size, windowed)
     if buffers is not None:

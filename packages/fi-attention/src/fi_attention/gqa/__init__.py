@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     lse: Tensor | None
 
 
-def _one_element(name: str, scale: Tensor) -> Tensor:
+def one_element(name: str, scale: Tensor) -> Tensor:
     if check_tensor(name, scale, (torch.float32,)).numel() != 1:
         raise ValueError(f"{name} has shape {tuple(scale.shape)}, but must be a float or hold one element")
     return scale if scale.ndim == 1 else scale.view(1)
@@ -133,9 +133,9 @@ def attention(
     if scale is None:
         scale = size**-0.5
     elif not isinstance(scale, float) and isinstance(scale, Tensor):  # the first test is the quicker
-        device_scale, scale = _one_element("scale", scale), 1.0
+        device_scale, scale = one_element("scale", scale), 1.0
     if not isinstance(out_scale, float) and isinstance(out_scale, Tensor):
-        device_out_scale, out_scale = _one_element("out_scale", out_scale), 1.0
+        device_out_scale, out_scale = one_element("out_scale", out_scale), 1.0
 
     if out_dtype is None:
         out_dtype = dtype if out is None else getattr(out, "dtype", dtype)

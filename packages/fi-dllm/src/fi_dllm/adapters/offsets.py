@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_attention import Mask, get_seq_lens
-from fi_attention.adapters import MAX_POSITION, Tables, fill_buffer, upload
+from fi_attention.adapters import MAX_POSITION, Tables, fill_buffer, on_device
 from fi_core.checks import INDICES, check_integer, check_shape
 
 
@@ -18,21 +18,17 @@ def mask_of_one(block: int, q_offset: int, kv_offset: int, q: Tensor) -> Mask:
     return Mask(block, q.new_full((1,), q_offset, dtype=torch.int32), q.new_full((1,), kv_offset, dtype=torch.int32))
 
 
-def check_offsets(name: str, offsets: Tensor | None, requests: int, device: torch.device) -> None:
-    """Values on the GPU are left to the kernel."""
+def load(name: str, offsets: Tensor | None, requests: int, device: torch.device) -> Tensor | None:
+    """Check offsets and bring them to `device`. Values that are already there are left to the kernel."""
     if offsets is None:
-        return
+        return None
     check_shape(name, offsets, INDICES, (requests,))
     if offsets.is_cpu:
         values = offsets.numpy()
         if len(wrong := ((values < 0) | (values > MAX_POSITION)).nonzero()[0]):
             raise ValueError(f"{name}[{wrong[0]}] is {values[wrong[0]]}, but must be from 0 to {MAX_POSITION}")
-    elif offsets.device != device:
-        raise ValueError(f"{name} is on {offsets.device}, but must be on the CPU or on {device}")
-
-
-def on_device(offsets: Tensor | None, device: torch.device) -> Tensor | None:
-    return upload([offsets.int().numpy()], device)[0] if offsets is not None and offsets.is_cpu else offsets
+        offsets = offsets.int()
+    return on_device(name, offsets, device)
 
 
 def _keys_before_queries(tables: Tables, page_size: int) -> Tensor:

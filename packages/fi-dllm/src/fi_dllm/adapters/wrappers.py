@@ -46,11 +46,11 @@ class _BlockExtendWrapper(Wrapper):
         page_size, buffers = operands.k[0], None if self._buffers is None else self._mask
         host = self._check(tables, page_size)
         batch = load_batch(tables, host, self.device)
+        q_offsets = offsets.load("q_offsets", q_offsets, batch.requests, self.device)
+        kv_offsets = offsets.load("kv_offsets", kv_offsets, batch.requests, self.device)
         for name, given in ("q_offsets", q_offsets), ("kv_offsets", kv_offsets):
-            offsets.check_offsets(name, given, batch.requests, self.device)
             if given is not None and buffers is not None and getattr(buffers, name) is None:
                 raise ValueError(f"{name} is given, but in graph mode needs {name}_buf")
-        q_offsets, kv_offsets = (offsets.on_device(given, self.device) for given in (q_offsets, kv_offsets))
 
         if buffers is None:
             self._store(batch, host, Mask(self._block, q_offsets, kv_offsets))

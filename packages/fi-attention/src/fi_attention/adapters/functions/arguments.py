@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from fi_attention.adapters.options import DType, as_dtype, as_int
+from fi_attention.adapters.options import DType, as_dtype
 from fi_attention.adapters.tables import upload
 from fi_attention.gqa import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
 from fi_attention.kv_cache.layout import PagedCache, split_cache
-from fi_core.checks import INDICES, check_shape, check_tensor
+from fi_core.checks import INDICES, check_integer, check_shape, check_tensor
 
 _COUNTS = (*INDICES, torch.uint32)
 
@@ -54,7 +54,7 @@ def table_batch(
 
 def check_equal_queries(name: str, q: Tensor, requests: int, q_len_per_req: int | None) -> None:
     rows, _, _ = check_tensor(name, q, ROW_DTYPES, 3)
-    if rows != requests * as_int("q_len_per_req", q_len_per_req):
+    if rows != requests * check_integer("q_len_per_req", q_len_per_req):
         raise ValueError(f"{name} has {rows} rows, but needs q_len_per_req, {q_len_per_req}, for each of {requests}")
 
 
