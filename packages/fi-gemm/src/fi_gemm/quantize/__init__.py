@@ -1,0 +1,1 @@
+"""Quantised values, and the operators that make and read them."""
