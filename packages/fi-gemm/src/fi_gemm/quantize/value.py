@@ -1,0 +1,108 @@
+"""A quantised tensor, which knows its format."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fi_core.checks import FP8S, check_shape, check_tensor
+from fi_core.formats import BLOCK_SIZES, BYTE_SCALE_FORMATS, FORMATS, FP4_FORMATS, LAYOUTS, scale_shape
+
+FP4S = (torch.uint8, torch.float4_e2m1fn_x2)
+_FP32 = (torch.float32,)
+
+
+def check_format(format: str, layout: str) -> None:
+    if format not in FORMATS:
+        raise ValueError(f"format is {format!r}, but must be one of {', '.join(FORMATS)}")
+    layouts = LAYOUTS if format in BYTE_SCALE_FORMATS else LAYOUTS[:1]
+    if layout not in layouts:
+        raise ValueError(f"layout is {layout!r}, but {format} needs {' or '.join(layouts)}")
+
+
+def check_blocks(name: str, shape: Sequence[int], format: str) -> None:
+    """`shape` counts elements, not bytes."""
+    if len(shape) < 2:
+        raise ValueError(f"{name} has {len(shape)} dimensions, but needs at least 2")
+    if format in BYTE_SCALE_FORMATS and shape[-1] % BLOCK_SIZES[format]:
+        raise ValueError(
+            f"{name} has rows of {shape[-1]} elements, but {format} needs a multiple of {BLOCK_SIZES[format]}"
+        )
+
+
+def scale_bytes(name: str, scales: Tensor, format: str) -> Tensor:
+    """Byte scales as uint8, from that or from their FP8 view."""
+    check_tensor(name, scales, (torch.uint8, torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu))
+    return scales if scales.dtype is torch.uint8 else scales.view(torch.uint8)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quantized:
+    """The values `data * block scale * factor`, shaped `[.., rows, K]`. Nothing is copied.
+
+    FP4 data holds two elements in a byte. It and byte scales are kept as uint8 views. `factor` is fp32: one element,
+    `[G]` for 3-D data, or `[rows, 1]` or `[G, rows, 1]` for a weight.
+    """
+
+    format: str
+    data: Tensor
+    scales: Tensor | None = None
+    factor: Tensor | None = None
+    layout: str = "linear"
+
+    def __post_init__(self) -> None:
+        check_format(self.format, self.layout)
+        check_tensor("data", self.data, FP4S if self.format in FP4_FORMATS else FP8S)
+        if self.data.dtype is torch.float4_e2m1fn_x2:
+            object.__setattr__(self, "data", self.data.view(torch.uint8))
+        shape = self.shape
+        check_blocks("data", shape, self.format)
+        if self.format == "fp8":
+            if self.scales is not None:
+                raise ValueError("scales were given, but fp8 has no block scales: pass factor")
+        elif self.scales is None:
+            raise ValueError(f"scales is None, but {self.format} needs {scale_shape(shape, self.format, self.layout)}")
+        elif self.format in BYTE_SCALE_FORMATS:
+            object.__setattr__(self, "scales", scale_bytes("scales", self.scales, self.format))
+            _check_byte_scales(self.scales, shape, self.format, self.layout)
+        else:
+            check_shape("scales", self.scales, _FP32, scale_shape(shape, self.format))
+        if self.factor is not None:
+            _check_factor(self.factor, shape)
+
+    @property
+    def shape(self) -> torch.Size:
+        shape = self.data.shape
+        return torch.Size((*shape[:-1], 2 * shape[-1])) if self.format in FP4_FORMATS and shape else shape
+
+    def to(self, device: torch.device | str) -> "Quantized":
+        device = torch.device(device)
+        scales, factor = (None if x is None else x.to(device) for x in (self.scales, self.factor))
+        return Quantized(self.format, self.data.to(device), scales, factor, self.layout)
+
+
+def _check_byte_scales(scales: Tensor, shape: torch.Size, format: str, layout: str) -> None:
+    found, allowed = tuple(scales.shape), [scale_shape(shape, format, layout)]
+    if layout == "128x4_groups":
+        if len(shape) != 2:
+            raise ValueError(f"data has {len(shape)} dimensions, but the layout 128x4_groups needs 2")
+        if len(found) == 2 and found[0] % 128 == 0 and found[0] >= shape[0]:  # the groups decide how many more
+            allowed = [(found[0], allowed[0][1])]
+    elif layout != "linear" and len(shape) > 2:
+        folded = scale_shape((math.prod(shape[:-1]), shape[-1]), format, layout)
+        allowed = [*allowed, folded] if len(shape) == 3 else [folded]
+    if found not in allowed:
+        needed = " or ".join(map(str, allowed))
+        raise ValueError(f"scales has shape {found}, but {format} data of {tuple(shape)} needs {needed} in {layout}")
+    if layout != "linear" and not scales.is_contiguous():
+        raise ValueError(f"scales has strides {scales.stride()}, but must be contiguous in the layout {layout}")
+
+
+def _check_factor(factor: Tensor, shape: torch.Size) -> None:
+    found = tuple(check_tensor("factor", factor, _FP32))
+    if factor.numel() != 1:
+        allowed = [(shape[0],), (*shape[:2], 1)] if len(shape) == 3 else [(shape[0], 1)] if len(shape) == 2 else []
+        if found not in allowed:
+            raise ValueError(f"factor has shape {found}, but needs {' or '.join(['one element', *map(str, allowed)])}")
