@@ -55,18 +55,33 @@ def _most_tiles(layer: specs.Layer, tile_tokens: int, requests: int, tokens: int
     return min((tokens + (requests + 1) * (tile_tokens - 1)) // tile_tokens, tokens)
 
 
+def _likely_tiles(tile_tokens: int, requests: int, tokens: int) -> int:
+    """If the requests are equally long."""
+    return requests * ceil_div(tokens, tile_tokens * max(requests, 1))
+
+
+def _is_whole(layer: specs.Layer, requests: int, tokens: int, keys: int) -> bool:
+    """Whether there are no more keys than whole prompts have."""
+    unused_slots = requests * ((layer.page_size or 1) - 1) if layer.kv_indptr else 0
+    return keys <= tokens + unused_slots
+
+
 def _pieces(layer: specs.Layer, kernels: specs.Planned, heads: int, requests: int, tokens: int, keys: int) -> Pieces:
     """`keys` bounds a request's, and is 0 to forbid splits."""
     tile_tokens, workers, is_hopper = kernels.rows // layer.group, kernels.workers, kernels.attend.compiler == "cute"
     tiles, wave = _most_tiles(layer, tile_tokens, requests, tokens), workers // heads
     slots = min(4 * workers, _MAX_PARTIAL_BYTES // (4 * kernels.rows * layer.partial_width)) // heads
-    # Whole prompts that give each worker about two tiles balance as they are.
-    if keys <= _NEVER_SPLIT_KEYS or (keys <= tokens and tokens / tile_tokens * heads >= 1.9 * workers):
+    is_whole, likely = _is_whole(layer, requests, tokens, keys), _likely_tiles(tile_tokens, requests, tokens)
+    # Whole prompts gain from splits only if they are long and leave most workers idle.
+    if keys <= _NEVER_SPLIT_KEYS or (is_whole and (keys <= 2048 or 2 * likely >= wave)):
         slots = 0
 
     # About one wave of pieces needs no planner if they are short, or so finely cut that few workers stay idle.
-    is_small, parts = 0 < requests < 32 and tiles * heads <= 2 * workers, max(wave // tiles, 1)
-    if is_hopper and is_small and (parts >= 4 or keys <= 1024 * parts):
+    # Short tiles wait for memory, which some idle workers do not slow.
+    is_small, parts = 0 < requests < 32 and tiles * heads <= 2 * workers, max(wave // max(likely, 1), 1)
+    is_fine = parts >= (2 if kernels.rows == specs.TEAM_ROWS else 4)
+    is_quick = is_whole and (likely <= wave or tokens >= 3 * tile_tokens * requests)
+    if is_hopper and is_small and (is_fine or is_quick or (keys <= 1024 * parts and not is_whole)):
         slots = min(slots, wave) if wave > tokens // tile_tokens else 0
         pieces, section, grid = 0, 0, (max(tiles, slots) * heads, 1, 1)
     else:
@@ -74,6 +89,18 @@ def _pieces(layer: specs.Layer, kernels: specs.Planned, heads: int, requests: in
         grid = (min(workers, pieces * heads), 1, 1) if is_hopper else (pieces * section, heads // section, 1)
     shapes = (1 + pieces + slots // 2, RECORD_WORDS), (slots, heads, kernels.rows, layer.partial_width)
     return Pieces(kernels, grid, *shapes, section)
+
+
+def _suits_short_tiles(layer: specs.Layer, tall_rows: int, heads: int, requests: int, tokens: int, keys: int) -> bool:
+    """They multiply a third more slowly. They pay where tall ones would leave workers idle, or be mostly empty."""
+    workers, rows = layer.card.sm_count, tokens * layer.group
+    share = rows * heads / (specs.TEAM_ROWS * workers)
+    if not (keys and _is_whole(layer, requests, tokens, keys)):
+        return share <= 1 and 0 < share * keys <= 2048
+    tall, short = (heads * _likely_tiles(n // layer.group, requests, tokens) for n in (tall_rows, specs.TEAM_ROWS))
+    if tall <= workers:
+        return short <= workers or (keys >= 512 * requests and 1.4 * tall <= workers)
+    return share <= 4 and rows <= 3 * tall_rows * requests
 
 
 @functools.lru_cache(4096)  # spares every layer after the first this arithmetic
@@ -96,13 +123,13 @@ def schedule(
     # An invariant call must not choose its kernel, or cut its keys, by the batch.
     mean_rows = math.inf if batch_invariant else tokens * layer.full_group / max(requests, 1)
     heads, keys = q_heads // layer.group, 0 if batch_invariant else pages * (layer.page_size or 1)
-    sizes, share = (heads, requests, tokens, keys), tokens * q_heads / (specs.TEAM_ROWS * card.sm_count)
+    sizes = heads, requests, tokens, keys
     # Drafts and denoise steps give every request the same few queries, even where only the device can confirm it.
     is_draft = mean_rows <= specs.TEAM_ROWS and tokens % max(requests, 1) == 0
     is_even = not layer.q_indptr or is_draft or tokens == requests * (block or 0)
-    # Short tiles multiply a third more slowly. They pay where memory sets the pace, or tall ones leave workers idle.
-    is_short = (is_even and mean_rows <= 2 * specs.TEAM_ROWS) or (share <= 1 and 0 < share * keys <= 2048)
-    hopper = specs.hopper_prefill(layer, is_short) if slots[0] else None  # the copy engine needs a cache that exists
+    hopper = specs.hopper_prefill(layer, False) if slots[0] else None  # the copy engine needs a cache that exists
+    if hopper and ((is_even and mean_rows <= 2 * specs.TEAM_ROWS) or _suits_short_tiles(layer, hopper.rows, *sizes)):
+        hopper = specs.hopper_prefill(layer, True)
     general = specs.general(layer, few_rows=mean_rows <= specs.FEW_ROWS)
     return Schedule(
         _decode(layer, kv_heads, mean_rows), hopper and _pieces(layer, hopper, *sizes), _pieces(layer, general, *sizes)

@@ -148,6 +148,7 @@ def _planned(layer: Layer, attend: Spec, rows: int, keys: int, blocks_per_sm: in
             TILE_KEYS=keys,
             ALIGNMENT=layer.alignment(keys),
             TWO_QUEUES=int(attend.compiler == "cute"),
+            PARTIAL_COST=max(rows * layer.v_size / (128 * keys), 1.0),  # storing and merging one, in tiles of keys
         ),
         dict(maxnreg=128),
     )

@@ -8,14 +8,16 @@ from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental.cuda import tensor_map as tma
 from cutlass.experimental.primitives import (
     cp_async_bulk_tensor_global_shared_cta,
+    cp_async_bulk_tensor_shared_cluster_global,
     cp_async_bulk_tensor_shared_cta_global,
 )
 
 from fi_core.jit.spec import argument_code
 
-BOX_COLUMNS = 64  # of 16-bit values: the 128 bytes that one swizzle spans
+ROW_BYTES = 128  # what one swizzle spans
+BOX_COLUMNS = ROW_BYTES // 2  # of 16-bit values
 _UNIT_BITS = 30
-_PTX_TYPES = {
+PTX_TYPES = {
     cutlass.Float16: "f16",
     cutlass.BFloat16: "bf16",
     cutlass.Float8E4M3FN: "e4m3",
@@ -55,11 +57,28 @@ class Ring(NamedTuple):
         """Each consumer calls this from one thread."""
         arrive(self._barrier(step, 1), predicate)
 
+    def release_to(self, step, block, predicate):
+        """The same, to the producer in any block of the cluster."""
+        address = address_in_block(self._barrier(step, 1).toint(), block)
+        instruction = "mbarrier.arrive.shared::cluster.b64 _, [{$r0}];"
+        cute.arch.inline_ptx(instruction, read_only_args=[address], predicate=predicate)
+
 
 def arrive(barrier, predicate):
     """A predicate needs no branch, which would stall a running wgmma."""
     address = Int32(barrier.toint())
     cute.arch.inline_ptx("mbarrier.arrive.shared.b64 _, [{$r0}];", read_only_args=[address], predicate=predicate)
+
+
+def address_in_block(address, block):
+    """Where another block of the cluster has what this one has at a shared address."""
+    return compute("mapa.shared::cluster.u32", address, block)
+
+
+def meet_cluster():
+    """Wait for all threads of the cluster that have not exited. It orders no memory."""
+    cute.arch.cluster_arrive_relaxed()
+    cute.arch.cluster_wait()
 
 
 def make_ring(allocator, stages):
@@ -68,7 +87,8 @@ def make_ring(allocator, stages):
 
 def tensor_map(tensor, sizes, strides, box):
     """A copy engine descriptor, innermost axis first. `strides` skip that axis and count 16 bytes."""
-    options = {"swizzle": tma.TensorMapSwizzle.s128b, "l2_promotion": tma.TensorMapL2Promotion.l2_128b}
+    swizzle = getattr(tma.TensorMapSwizzle, f"s{box[0] * tensor.element_type.width // 8}b")
+    options = {"swizzle": swizzle, "l2_promotion": tma.TensorMapL2Promotion.l2_128b}
     return tma.create_tensor_map_tiled(tensor.iterator.toint(), tensor.element_type, sizes, strides, box, **options)
 
 
@@ -77,14 +97,15 @@ def in_units(tensor):
     return [Int64(stride) // (128 // tensor.element_type.width) for stride in tensor.stride[:-1]]
 
 
-def row_map(tensor, row_stride, box_rows):
+def row_map(tensor, row_stride, box_rows, row_bytes=ROW_BYTES):
     """A descriptor for loading up to `box_rows` rows from anywhere in `tensor`, with zeros in place of the rest.
 
     The engine zero-fills only past the end of an axis. So the row axis is one box long, and a short load starts part
     of the way along it. Two more axes add any 64-bit offset, which also takes that head start back.
     """
     sizes = [tensor.shape[-1], box_rows, 1 << _UNIT_BITS, 1 << _UNIT_BITS]
-    return tensor_map(tensor, sizes, [row_stride, 1, 1 << _UNIT_BITS], [BOX_COLUMNS, box_rows, 1, 1])
+    box = [8 * row_bytes // tensor.element_type.width, box_rows, 1, 1]
+    return tensor_map(tensor, sizes, [row_stride, 1, 1 << _UNIT_BITS], box)
 
 
 def row_coordinates(offset, row_stride, rows, box_rows):
@@ -95,10 +116,13 @@ def row_coordinates(offset, row_stride, rows, box_rows):
     return skipped, Int32(offset) & mask, Int32(offset >> _UNIT_BITS) & mask
 
 
-def load_box(descriptor, coordinates, destination, barrier):
-    cp_async_bulk_tensor_shared_cta_global(
-        destination.to_llvm_ptr(), descriptor.get_ptr(), list(coordinates), barrier.to_llvm_ptr()
-    )
+def load_box(descriptor, coordinates, destination, barrier, policy=None, blocks=1):
+    """With several `blocks`, the box lands in each of the cluster's first so many, and counts at each one's barrier."""
+    operands = destination.to_llvm_ptr(), descriptor.get_ptr(), list(coordinates), barrier.to_llvm_ptr()
+    if blocks == 1:
+        cp_async_bulk_tensor_shared_cta_global(*operands, l2_cache_hint=policy)
+    else:
+        cp_async_bulk_tensor_shared_cluster_global(*operands, [], multicast_mask=cutlass.Int16((1 << blocks) - 1))
 
 
 def store_box(descriptor, coordinates, source):
@@ -111,10 +135,20 @@ def copy_or_zero(target, source, present):
     cute.arch.inline_ptx(instruction, read_only_args=[target, source, 16 * present])
 
 
-def arrive_after_copies(barrier):
-    """One arrival for the warp, which counts only once every lane's `copy_or_zero` has landed."""
+def copy_word(target, source, size):
+    """Start copying `size` bytes, from 0 to 4, to a word of shared memory, with zeros for the rest."""
+    cute.arch.inline_ptx("cp.async.ca.shared.global [{$r0}], [{$r1}], 4, {$r2};", read_only_args=[target, source, size])
+
+
+def hold_for_copies(barrier):
+    """Keep the barrier's phase open until every lane's copies have landed."""
     cute.arch.inline_ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", read_only_args=[Int32(barrier.toint())])
     cute.arch.sync_warp()
+
+
+def arrive_after_copies(barrier):
+    """One arrival for the warp, which counts only once every lane's `copy_or_zero` has landed."""
+    hold_for_copies(barrier)
     with cute.arch.elect_one():
         cute.arch.mbarrier_arrive(barrier)
 
@@ -151,6 +185,12 @@ def ceil_div(a, b):
     return Int32(cutlass.Uint32(a + b - 1) // cutlass.Uint32(b))
 
 
+def divide(a, b):
+    """The quotient and remainder of numbers that are not negative."""
+    quotient = Int32(cutlass.Uint32(a) // cutlass.Uint32(b))
+    return quotient, a - quotient * b
+
+
 def running_sum(value):
     """Over the lanes up to this one."""
     for distance in (1, 2, 4, 8, 16):
@@ -170,20 +210,20 @@ def compute(instruction, *operands):
 
 def multiply_add(dtype, a, b, sums):
     """One warp's 16 x 8 x 16 `mma.sync` on packed words. Returns the new sums."""
-    kind = _PTX_TYPES[dtype]
+    kind = PTX_TYPES[dtype]
     operands = f"{_registers('w', 0, 4)}, {_registers('r', 0, 4)}, {_registers('r', 4, 6)}, {_registers('r', 6, 10)}"
     instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
     return cute.arch.inline_ptx(instruction, write_only_types=[Float32] * 4, read_only_args=[*a, *b, *sums])
 
 
 def pack_pair(dtype, low, high):
-    instruction = f"cvt.rn.{_PTX_TYPES[dtype]}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};"
+    instruction = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};"
     return cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[low, high])
 
 
 def widen_fp8(dtype, words):
     """Words of four FP8 values as twice as many words of fp16."""
-    convert = f"cvt.rn.f16x2.{_PTX_TYPES[dtype]}x2"
+    convert = f"cvt.rn.f16x2.{PTX_TYPES[dtype]}x2"
     text = f"{{ .reg .b16 a, b; mov.b32 {{a, b}}, {{$r0}}; {convert} {{$w0}}, a; {convert} {{$w1}}, b; }}"
     return [
         half for x in words for half in cute.arch.inline_ptx(text, write_only_types=[Int32] * 2, read_only_args=[x])
@@ -232,9 +272,24 @@ def store_shared(address, words):
     cute.arch.inline_ptx(f"st.shared.v4.b32 [{{$r0}}], {_registers('r', 1, 5)};", read_only_args=[address, *words])
 
 
-def store_matrices(address, words):
-    """Store four 8 x 8 blocks of an accumulator's packed pairs. Lane `8 * block + row` gives that row's address."""
-    instruction = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [{{$r0}}], {_registers('r', 1, 5)};"
+def send_words(address, words, barrier):
+    """Store 16 bytes at an `address_in_block`, and count them at a barrier of that block."""
+    instruction = (
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [{{$r0}}], {_registers('r', 2, 6)}"
+    )
+    cute.arch.inline_ptx(instruction + ", [{$r1}];", read_only_args=[address, barrier, *words])
+
+
+def load_matrices(address):
+    """Four blocks of 8 rows of 16 bytes, a word of each for every lane. Lane `8 * block + row` gives that address."""
+    instruction = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_registers('w', 0, 4)}, [{{$r0}}];"
+    return cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 4, read_only_args=[address])
+
+
+def store_matrices(address, words, transposed=False):
+    """Store 8 x 8 blocks of an accumulator's packed pairs. Lane `8 * block + row` gives that row's address."""
+    shape = f"m8n8.x{len(words)}{'.trans' * transposed}"
+    instruction = f"stmatrix.sync.aligned.{shape}.shared.b16 [{{$r0}}], {_registers('r', 1, 1 + len(words))};"
     cute.arch.inline_ptx(instruction, read_only_args=[address, *words])
 
 

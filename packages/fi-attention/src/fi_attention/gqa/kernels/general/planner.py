@@ -21,7 +21,7 @@ WIDE, NARROW = tl.constexpr(128), tl.constexpr(8)  # requests at a time: alone, 
 CHOICES = tl.constexpr(16)
 SMALL_PART = tl.constexpr(0.2)  # of a worker's share: shorter tiles balance well enough as they are
 # Costs, in the time of one key tile.
-PIECE_COST, PARTIAL_COST, MERGE_COST = tl.constexpr(0.5), tl.constexpr(1.0), tl.constexpr(2.0)
+PIECE_COST, MERGE_COST = tl.constexpr(0.5), tl.constexpr(2.0)
 
 
 class Problem(NamedTuple):
@@ -95,7 +95,7 @@ def _parts(longest, inverse_limit):
 
 
 @triton.jit
-def _choose_split(problem, total_cost, heads, workers, slots):
+def _choose_split(problem, total_cost, heads, workers, slots, PARTIAL_COST: tl.constexpr):
     """One over the piece length that ends soonest, among a few around one worker's share. 0 splits nothing."""
     choice = tl.arange(0, CHOICES)
     limit = tl.maximum(tl.ceil(total_cost * heads / workers * tl.exp2((5 - choice) * 0.2)), 1.0)
@@ -153,6 +153,7 @@ def plan_pieces(
     cache, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, q_offsets, kv_offsets, mask_bits, mask_indptr, plan,
     errors, block, window, requests, tokens, heads, workers, slots,
     TILE_TOKENS: tl.constexpr, TILE_KEYS: tl.constexpr, ALIGNMENT: tl.constexpr, TWO_QUEUES: tl.constexpr,
+    PARTIAL_COST: tl.constexpr,
 ):  # fmt: skip
     keys = Keys(cache, kv_indptr, page_ids, last_page_len, kv_lens, errors)
     rule = Rule(block, window, q_offsets, kv_offsets, mask_bits, mask_indptr)
@@ -175,7 +176,7 @@ def plan_pieces(
     inverse_limit = 0.0
     if slots > 1:
         if tl.max(lengths) > SMALL_PART * total_cost * heads / workers:
-            inverse_limit = _choose_split(problem, total_cost, heads, workers, slots)
+            inverse_limit = _choose_split(problem, total_cost, heads, workers, slots, PARTIAL_COST)
 
     # Count what is listed before this block's requests. A block with several keeps them together, so that batches
     # too large for a block each stay in their own order.

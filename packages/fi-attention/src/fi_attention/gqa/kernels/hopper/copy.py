@@ -10,9 +10,10 @@ from cutlass import Int32, Int64, Uint32, const_expr, cute
 
 from fi_attention.gqa.kernels.cute_keys import is_bad_page, read_page
 from fi_attention.gqa.kernels.hopper.shared import FAILED, tile_count
-from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES, chunk_of, own_chunks, store_widened
+from fi_attention.gqa.kernels.hopper.widen import chunk_of, own_chunks, store_widened
 from fi_core.kernels.cute_parts import (
     BOX_COLUMNS,
+    ROW_BYTES,
     arrive,
     arrive_after_copies,
     copy_or_zero,

@@ -4,9 +4,8 @@ import cutlass
 from cutlass import Int32, Uint32, cute
 
 from fi_attention.gqa.kernels.hopper.shared import HEAD, NO_MORE_WORK
-from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES
 from fi_attention.gqa.kernels.work import RECORD_WORDS, Header
-from fi_core.kernels.cute_parts import arrive, load_box, pick
+from fi_core.kernels.cute_parts import ROW_BYTES, arrive, load_box, pick
 
 TICKETS = Header._fields.index("sharing_ticket")
 

@@ -18,9 +18,8 @@ from fi_attention.gqa.kernels.hopper.direct import Direct
 from fi_attention.gqa.kernels.hopper.load import Load
 from fi_attention.gqa.kernels.hopper.output import Output
 from fi_attention.gqa.kernels.hopper.shared import MAILBOX_SLOTS, MAILBOX_WORDS, Shared
-from fi_attention.gqa.kernels.hopper.widen import ROW_BYTES
 from fi_attention.gqa.kernels.work import Keys, Rule, Scoring
-from fi_core.kernels.cute_parts import in_units, make_ring, row_map, tensor_map
+from fi_core.kernels.cute_parts import ROW_BYTES, in_units, make_ring, row_map, tensor_map
 
 
 class PrefillAttention:

@@ -6,9 +6,7 @@ A tile is a stack of blocks, 64 columns wide. Four lanes share a row of a block,
 from cutlass import Int32, cute
 
 from fi_attention.gqa.kernels.cute_rows import queries_as_fp16
-from fi_core.kernels.cute_parts import BOX_COLUMNS, load_shared, store_shared, widen_fp8
-
-ROW_BYTES = 2 * BOX_COLUMNS
+from fi_core.kernels.cute_parts import BOX_COLUMNS, ROW_BYTES, load_shared, store_shared, widen_fp8
 
 
 def chunk_of(tile, row, chunk):
