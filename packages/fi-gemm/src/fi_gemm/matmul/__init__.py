@@ -1,0 +1,201 @@
+"""Dense, batched and grouped products of activations and weights, plain or quantised."""
+
+import torch
+from torch import Tensor
+
+from fi_core import Operator, public
+from fi_core.checks import FLOATS, INDICES, check_or_allocate, check_shape, check_tensor
+from fi_core.formats import FORMATS, linear_scales
+from fi_gemm.matmul import launch, reference
+from fi_gemm.matmul.piece import MULTIPLIED_AS_FP8
+from fi_gemm.matmul.weights import Prepared, as_given, prepare
+from fi_gemm.quantize import Quantized
+
+__all__ = ["Prepared", "as_given", "grouped_linear", "linear", "prepare"]
+
+# One launcher serves both. Groups that are read on the device may leave rows alone, so their reference reads `out`.
+_matmul = Operator("matmul", reference=reference.matmul, launcher=launch.matmul, writes=["out"])
+_grouped_matmul = Operator("grouped_matmul", reference=reference.grouped_matmul, launcher=launch.matmul, writes=["out"])
+
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+
+@public
+def linear(
+    x: Tensor | Quantized,
+    weight: Tensor | Quantized | Prepared,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Return `y = x @ weight.T + bias`, for `x` shaped `[.., K]` and a weight shaped `[N, K]`.
+
+    With `activation`, which is "silu", "gelu" or "gelu_tanh", return `activation(y[..., :N/2]) * y[..., N/2:]`.
+    """
+    weight, shape = _check_operands(x, "weight", weight, 2)
+    width, dtype = _check_finish(x, weight, bias, activation, out, out_dtype)
+    data = x.data if isinstance(x, Quantized) else x
+    if len(shape) == 2:
+        out = check_or_allocate("out", out, dtype, (shape[0], width), data)
+        _run(x, weight, bias, out, activation, batch_invariant)
+        return out
+
+    out = check_or_allocate("out", out, dtype, (*shape[:-1], width), data)
+    rows = torch.Size(shape[:-1]).numel()
+    flat = out.view(rows, width) if out.is_contiguous() else out.new_empty((rows, width))
+    _run(_as_rows(x, rows), weight, bias, flat, activation, batch_invariant)
+    return out if out.is_contiguous() else out.copy_(flat.view(out.shape))
+
+
+@public
+def grouped_linear(
+    x: Tensor | Quantized,
+    weights: Tensor | Quantized | Prepared,
+    bias: Tensor | None = None,
+    *,
+    indptr: Tensor | None = None,
+    counts: Tensor | None = None,
+    weight_ids: Tensor | None = None,
+    activation: str | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """`linear` for groups of rows. Group `g` uses `weights[weight_ids[g]]`, or else `weights[g]`, and that bias.
+
+    It owns `x[indptr[g]:indptr[g + 1]]` of a 2-D `x`, or `x[g, :counts[g]]` of a 3-D one. Other rows of `out` are kept.
+    """
+    weights, shape = _check_operands(x, "weights", weights, 3)
+    width, dtype = _check_finish(x, weights, bias, activation, out, out_dtype)
+    groups = _count_groups(shape, indptr, counts)
+    if weight_ids is not None:
+        check_shape("weight_ids", weight_ids, INDICES, (groups,))
+    elif weights.shape[0] != groups:
+        raise ValueError(f"weights has shape {tuple(weights.shape)}, but without weight_ids needs {groups} matrices")
+    out = check_or_allocate("out", out, dtype, (*shape[:-1], width), x.data if isinstance(x, Quantized) else x)
+    _run(x, weights, bias, out, activation, batch_invariant, indptr, counts, weight_ids)
+    return out
+
+
+def _run(
+    x: Tensor | Quantized,
+    weight: Prepared,
+    bias: Tensor | None,
+    out: Tensor,
+    activation: str | None,
+    batch_invariant: bool,
+    indptr: Tensor | None = None,
+    counts: Tensor | None = None,
+    weight_ids: Tensor | None = None,
+) -> None:
+    scales = factor = format = layout = None
+    if isinstance(x, Quantized):
+        x, scales, factor, format, layout = x.data, x.scales, x.factor, x.format, _x_layout(x, indptr)
+        if factor is not None and factor.ndim != 1:
+            factor = factor.view(1)
+    w, _, w_format, w_scales, w_layout, w_factor, w_order, is_constant = weight
+    operator = _matmul if indptr is None and counts is None and weight_ids is None else _grouped_matmul
+    operator(
+        x, w, out, scales, w_scales, factor, w_factor, bias, indptr, counts, weight_ids, format, w_format, layout,
+        w_layout, w_order, activation, None if out.dtype is x.dtype else out.dtype, is_constant, batch_invariant,
+    )  # fmt: skip
+
+
+def _check_operands(
+    x: Tensor | Quantized, name: str, weight: Tensor | Quantized | Prepared, rank: int
+) -> tuple[Prepared, torch.Size]:
+    """Returns the weight as the operator takes it, and the shape of `x`."""
+    if not isinstance(weight, Prepared):
+        weight = as_given(weight, name)
+    if len(weight.shape) != rank:
+        raise ValueError(f"{name} has shape {tuple(weight.shape)}, but needs {rank} dimensions")
+    if isinstance(x, Quantized):
+        shape, formats = x.shape, MULTIPLIED_AS_FP8 if x.format in ("fp8_1x128", "fp8_128x128") else FORMATS
+        if weight.format not in formats:
+            found = weight.format or "not quantised"
+            raise ValueError(f"{name} is {found}, but an x in {x.format} needs {' or '.join(formats)}")
+        if x.factor is not None and x.factor.ndim != 1 and x.factor.numel() != 1:
+            raise ValueError(f"x has a factor of shape {tuple(x.factor.shape)}, but needs one, or one for each group")
+    else:
+        shape = check_tensor("x", x, FLOATS)
+        if weight.format is None and weight.data.dtype is not x.dtype:
+            raise ValueError(f"{name} has dtype {weight.data.dtype}, but needs that of x, {x.dtype}")
+    if not shape or shape[-1] != weight.shape[-1]:
+        raise ValueError(f"x has shape {tuple(shape)}, but needs rows of {weight.shape[-1]} elements, as {name} has")
+    return weight, shape
+
+
+def _check_finish(
+    x: Tensor | Quantized,
+    weight: Prepared,
+    bias: Tensor | None,
+    activation: str | None,
+    out: Tensor | None,
+    dtype: torch.dtype | None,
+) -> tuple[int, torch.dtype]:
+    """Returns the width and dtype of the output."""
+    width = weight.shape[-2]
+    if bias is not None:
+        check_shape("bias", bias, FLOATS, weight.shape[:-1])
+    if weight.order == "shuffled" and (width % 32 or activation is not None):
+        raise ValueError(
+            f"a shuffled weight needs a multiple of 32 rows and no activation, not {width} and {activation}"
+        )
+    if activation is not None:
+        if activation not in _ACTIVATIONS:
+            raise ValueError(f"activation is {activation!r}, but must be None or one of {', '.join(_ACTIVATIONS)}")
+        if width % 2:
+            raise ValueError(f"activation needs a weight with an even number of rows, but it has {width}")
+        width //= 2
+    if dtype is not None:
+        if dtype not in FLOATS:
+            raise ValueError(f"out_dtype is {dtype}, but must be {' or '.join(map(str, FLOATS))}")
+        return width, dtype
+    if out is not None:
+        check_tensor("out", out, FLOATS)
+        return width, out.dtype
+    return width, torch.bfloat16 if isinstance(x, Quantized) else x.dtype
+
+
+def _count_groups(shape: torch.Size, indptr: Tensor | None, counts: Tensor | None) -> int:
+    if len(shape) != (3 if indptr is None else 2):
+        raise ValueError(f"x has shape {tuple(shape)}, but needs 2 dimensions with indptr, and 3 without")
+    if indptr is None:
+        if counts is not None:
+            check_shape("counts", counts, INDICES, shape[:1])
+        return shape[0]
+    if counts is not None:
+        raise ValueError("counts was given, but must be None with indptr")
+    [entries] = check_tensor("indptr", indptr, INDICES, 1)
+    if entries == 0:
+        raise ValueError("indptr is empty, but needs one more entry than there are groups")
+    return entries - 1
+
+
+def _x_layout(x: Quantized, indptr: Tensor | None) -> str | None:
+    if x.layout == "128x4_groups":
+        if indptr is None:
+            raise ValueError("x has the layout 128x4_groups, which needs grouped_linear with indptr")
+        assert x.scales is not None
+        needed = (x.data.shape[0] + 127 * (indptr.shape[0] - 1)) // 128 * 128
+        if x.scales.shape[0] < needed:
+            raise ValueError(f"x has {x.scales.shape[0]} rows of scales, but its groups need {needed} in 128x4_groups")
+    return None if x.layout == "linear" else x.layout
+
+
+def _as_rows(x: Tensor | Quantized, rows: int) -> Tensor | Quantized:
+    if not isinstance(x, Quantized):
+        return x.reshape(rows, x.shape[-1])
+    if x.factor is not None and x.factor.numel() != 1:
+        raise ValueError(f"x has {x.factor.numel()} factors, but needs one, unless it goes to grouped_linear")
+    format, scales, layout = x.format, x.scales, x.layout
+    if scales is not None and scales.ndim > 2:
+        # Scales that were padded or shared within each matrix do not fold as they are.
+        scales, layout = linear_scales(scales, x.shape, format, layout), "linear"
+        if format == "fp8_128x128":
+            format, scales = "fp8_1x128", scales.repeat_interleave(128, -2)[..., : x.shape[-2], :]
+        scales = scales.flatten(0, -2)
+    return Quantized(format, x.data.flatten(0, -2), scales, x.factor, layout)

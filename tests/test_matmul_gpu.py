@@ -1,0 +1,111 @@
+"""What only a GPU can show of the products: races, graphs, memory and huge offsets."""
+
+import itertools
+
+import pytest
+import torch
+
+import fi_gemm
+from fi_core.testing import assert_matches
+from gemm_cases import UNTOUCHED, Form, Problem, Side
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda")
+MXFP4 = Form(w=Side("mxfp4"), is_prepared=True)
+FP8_BLOCKS = Form(Side("fp8_1x128"), Side("fp8_128x128"))
+
+
+@pytest.mark.parametrize("form", [Form(), MXFP4, FP8_BLOCKS], ids=str)
+@pytest.mark.parametrize("m", [1, 33, 1100])
+def test_the_same_inputs_give_the_same_bits(form, m):
+    problem = Problem(form, m, 576, 7168, CUDA, is_summable=False)
+    first, *others = (problem.call() for _ in range(30))
+    assert first.isfinite().all() and all(torch.equal(first, other) for other in others)
+
+
+def test_a_chain_of_products_waits_for_each_result():
+    problem = Problem(MXFP4, 7, 2880, 2880, CUDA)
+
+    def chain(wait):
+        x = problem.x
+        for _ in range(12):
+            x = fi_gemm.linear(x, problem.w)
+            wait()
+        return x
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain(lambda: None)
+    for _ in range(5):
+        graph.replay()
+        assert expected.isfinite().all() and torch.equal(result, expected)
+
+
+def test_a_weight_may_be_used_as_soon_as_it_is_prepared():
+    problems = [Problem(MXFP4._replace(is_prepared=False), 7, 2880, 2880, CUDA) for _ in range(4)]
+    fi_gemm.linear(problems[0].x, fi_gemm.prepare(problems[0].w))
+    torch.cuda._sleep(20_000_000)  # so that the kernels are all queued before any runs
+    results = [fi_gemm.linear(problem.x, fi_gemm.prepare(problem.w)) for problem in problems]
+    for problem, result in zip(problems, results, strict=True):
+        assert_matches(result, problem.exact())
+
+
+@pytest.mark.parametrize(
+    "form", [Form(grouping="indptr", has_ids=True), FP8_BLOCKS._replace(grouping="counts")], ids=str
+)
+def test_one_graph_serves_any_group_sizes(form):
+    problem = Problem(form, 40, 576, 576, CUDA, [40] * 4)
+    out, graph = problem.call(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        problem.call(out=out)
+    for sizes in [40, 0, 1, 33], [0, 0, 0, 0], [0, 40, 40, 17], [0, 0, 160, 0]:
+        if form.grouping == "counts":
+            sizes = table = [min(size, 40) for size in sizes]
+            problem.rows = [(group, slice(size)) for group, size in enumerate(sizes)]
+        else:
+            table = list(itertools.accumulate(sizes, initial=2))
+            problem.rows = [slice(*bounds) for bounds in itertools.pairwise(table)]
+        problem.tables[form.grouping].copy_(torch.tensor(table))
+        out.fill_(UNTOUCHED)
+        graph.replay()
+        assert_matches(out, problem.exact())
+
+
+@pytest.mark.parametrize(
+    ("form", "m"),
+    [
+        (Form(Side("nvfp4", "8x4"), Side("nvfp4", "128x4")), 9000),
+        (Form(Side("mxfp8", "128x4_groups"), Side("mxfp4", "128x4"), grouping="indptr"), 1800),
+        (MXFP4, 1),
+    ],
+    ids=str,
+)
+def test_scratch_stays_under_64_mb(form, m):
+    problem = Problem(form, m, 8192 if m == 1 else 128, 8192, CUDA)
+    out = torch.full(problem.out_shape, UNTOUCHED, dtype=problem.out_dtype, device=CUDA)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    problem.call(out=out)
+    assert torch.cuda.max_memory_allocated() - before < 64e6
+    assert_matches(out, problem.exact())
+
+
+def spread_out(tensor):
+    """A copy whose first axis reaches past 2^31 elements."""
+    strides = (2**31 // (len(tensor) - 1) // 256 * 256 + 256, *tensor.contiguous().stride()[1:])
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=CUDA).copy_(tensor)
+
+
+@pytest.mark.parametrize("form", [Form(w=Side("mxfp4")), FP8_BLOCKS._replace(grouping="counts")], ids=str)
+@pytest.mark.parametrize("name", ["x", "w", "out"])
+@pytest.mark.parametrize("n", [64, 67], ids=["even", "odd"])
+def test_offsets_past_2_to_the_31(form, name, n):
+    problem = Problem(form, 33, n, 256, CUDA)
+    out = torch.full(problem.out_shape, UNTOUCHED, dtype=problem.out_dtype, device=CUDA)
+    if name == "out":
+        out = spread_out(out)
+    elif isinstance(operand := getattr(problem, name), torch.Tensor):
+        setattr(problem, name, spread_out(operand))
+    else:
+        setattr(problem, name, fi_gemm.Quantized(operand.format, spread_out(operand.data), operand.scales))
+    assert_matches(problem.call(out=out), problem.exact())
