@@ -57,7 +57,7 @@ def decode_ue8m0(codes: torch.Tensor) -> torch.Tensor:
 def to_fp8(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round to nearest even, and saturate."""
     most = torch.finfo(dtype).max
-    return x.float().clamp(-most, most).to(dtype)
+    return x.float().clamp(-most, most).masked_fill(x.isnan(), torch.nan).to(dtype)  # NaN loses its sign, as on a GPU
 
 
 def decode_scales(scales: torch.Tensor, format: str) -> torch.Tensor:
@@ -174,6 +174,6 @@ def dequantize_blocks(
 
 
 def shuffled_rows(rows: int, tile: int = 128, device: torch.device | None = None) -> torch.Tensor:
-    """The row order of `shuffle_matrix_a`, as `new = old[order]`. In each 8n rows, row r moves to r % n * 8 + r // n."""
+    """The row order of `shuffle_matrix_a`, as `new = old[order]`. Of each 8n rows, r moves to r % n * 8 + r // n."""
     n = 4 if tile % 128 == 0 else 2
     return torch.arange(rows, device=device).view(rows // (8 * n), 8, n).transpose(1, 2).flatten()

@@ -1,0 +1,74 @@
+"""The operators, behind functions that make their outputs. Callers have checked the arguments."""
+
+import torch
+from torch import Tensor
+
+from fi_core.formats import BYTE_SCALE_FORMATS, FP4_FORMATS, scale_shape, tiled_shape
+from fi_core.operator import Operator
+from fi_core.sizes import ceil_div
+from fi_gemm.quantize import launch, reference
+
+_quantize = Operator(
+    "quantize", reference=reference.quantize, launcher=launch.quantize, writes=["data", "scales", "factor"]
+)
+_dequantize = Operator("dequantize", reference=reference.dequantize, launcher=launch.dequantize, writes=["out"])
+_rearrange = Operator("rearrange", reference=reference.rearrange, launcher=launch.rearrange, writes=["out"])
+_BY_SIZE = {1: torch.uint8, 2: torch.bfloat16, 4: torch.int32, 8: torch.int64}
+
+
+def encode(
+    x: Tensor,
+    format: str,
+    layout: str,
+    global_scale: Tensor | None = None,
+    *,
+    factor: Tensor | None = None,
+    counts: Tensor | None = None,
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    alignment: int = 1,
+    is_inverse: bool = False,
+    is_gated: bool = False,
+    column_major_scales: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The data and the scales of a 2-D or 3-D `x`. A `factor` is filled with the inverse of the global scale."""
+    *outer, width = x.shape
+    width = ceil_div(width // 2 if is_gated else width, alignment) * alignment
+    if format in FP4_FORMATS:
+        data = x.new_empty((*outer, width // 2), dtype=torch.uint8)
+    else:
+        data = x.new_empty((*outer, width), dtype=dtype)
+    scales = None
+    if format != "fp8":
+        shape = scale_shape((*outer, width), format, layout)
+        scale_dtype = torch.uint8 if format in BYTE_SCALE_FORMATS else torch.float32
+        if column_major_scales:
+            *groups, rows, columns = shape
+            step = ceil_div(max(rows, 1), 4) * 4
+            scales = x.new_empty((*groups, columns, step), dtype=scale_dtype)[..., :rows].mT
+        else:
+            scales = x.new_empty(shape, dtype=scale_dtype)
+    _quantize(
+        x, data, scales, factor, global_scale, counts, format, layout, data.dtype, alignment, is_inverse, is_gated
+    )
+    return data, scales
+
+
+def decode(
+    data: Tensor, scales: Tensor | None, factor: Tensor | None, format: str, layout: str, dtype: torch.dtype
+) -> Tensor:
+    *outer, width = data.shape
+    out = data.new_empty((*outer, 2 * width if format in FP4_FORMATS else width), dtype=dtype)
+    _dequantize(data, scales, factor, out, format, layout, dtype)
+    return out
+
+
+def rearrange(x: Tensor, order: str | None, layout: str = "linear") -> Tensor:
+    """A copy of `x [groups, rows, columns]` with each group's rows in `order`. One kernel serves dtypes of a size."""
+    if x.dtype.itemsize not in _BY_SIZE:
+        raise ValueError(f"a tensor of {x.dtype} cannot be rearranged: its elements need 1, 2, 4 or 8 bytes")
+    groups, rows, columns = x.shape
+    shape = (rows, columns) if layout == "linear" else tiled_shape(rows, columns, layout)
+    bits = x.view(_BY_SIZE[x.dtype.itemsize])
+    out = bits.new_empty((groups, *shape))
+    _rearrange(bits, out, order, layout)
+    return out.view(x.dtype)
