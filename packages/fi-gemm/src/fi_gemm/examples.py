@@ -2,6 +2,7 @@
 
 from fi_core.examples import Example
 from fi_gemm.adapters.products import examples as products
+from fi_gemm.matmul import examples as matmul
 from fi_gemm.quantize import examples as quantizers
 
-EXAMPLES: dict[str, Example] = {**quantizers.EXAMPLES, **products.EXAMPLES}
+EXAMPLES: dict[str, Example] = {**quantizers.EXAMPLES, **matmul.EXAMPLES, **products.EXAMPLES}
