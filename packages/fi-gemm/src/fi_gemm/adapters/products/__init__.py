@@ -1,0 +1,1 @@
+"""FlashInfer's matrix products, as calls of `linear` and `grouped_linear`."""
