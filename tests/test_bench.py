@@ -250,7 +250,7 @@ def test_contenders_take_turns(monkeypatch):
     monkeypatch.setattr(timers, "ROUNDS", 6)
     calls = []
     sets = [(torch.empty(0),)]
-    timers.time_in_turns({name: timers.HostTimer(lambda _, name=name: calls.append(name), sets) for name in "abc"})
+    timers.time_in_turns({name: timers.HostTimer(lambda _, name=name: calls.append(name), sets, CPU) for name in "abc"})
     rounds = ["".join(calls[start : start + 3]) for start in range(0, 18, 3)]
     assert all(sorted(order) == list("abc") for order in rounds)
     assert len(set(rounds)) > 1
@@ -276,6 +276,7 @@ def test_floors():
 
 def test_a_dry_run_finds_the_kernels_of_every_row():
     rows = [row for row in fixed_rows() + drawn_rows(NAMES, seed=0, count=10) if "plan" not in row.name]
+    rows = [row for row in rows if row.group != "gemm" or row.flops < 100 * row.nbytes]  # others may go to cuBLAS
     assert [row.name for row in rows if not kernels_of([row], fi_core.CARDS["h100"])] == []
 
 

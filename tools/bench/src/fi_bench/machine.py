@@ -13,6 +13,7 @@ _MODULES = {  # by distribution
     "fi-core": "fi_core",
     "fi-attention": "fi_attention",
     "fi-dllm": "fi_dllm",
+    "fi-gemm": "fi_gemm",
     "torch": "torch",
     "triton": "triton",
     "nvidia-cutlass-dsl": "cutlass",
@@ -20,6 +21,8 @@ _MODULES = {  # by distribution
     "nvidia-cudnn-cu13": "nvidia.cudnn",
     "flashinfer-python": "flashinfer",
     "flash-attn-4": "flash_attn.cute",
+    "sgl-deep-gemm": "deep_gemm",
+    "humming-kernels": "humming",
 }
 
 

@@ -2,18 +2,19 @@
 
 import contextlib
 import math
+import operator
 import os
 import textwrap
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 from unittest.mock import patch
 
 import torch
 
 import fi_core
-from fi_bench.row import Inputs, Row
+from fi_bench.row import Call, Inputs, Row, Staged
 from fi_bench.timers import GraphTimer, HostTimer, Timer, time_in_turns
 
 OURS = "ours"
@@ -85,15 +86,15 @@ def measure(
             weighed = in_graph and label in row.memory_of
             before = torch.cuda.memory_allocated(device) if weighed else 0
             with patch.dict(os.environ, _NO_BUILDS if label.lstrip("(").startswith("fi") and not build_peers else {}):
-                call = setup(device)
+                call, arguments = _stage(setup(device), original, sets)
                 if weighed:
                     torch.cuda.reset_peak_memory_stats(device)
                 with fi_core.record_specs() as specs:
-                    call(*sets[-1])  # not the checked set, whose answer must not be lying in recycled memory
+                    call(*arguments[-1])  # not the checked set, whose answer must not be lying in recycled memory
             if weighed:
                 peak_bytes[label] = torch.cuda.max_memory_allocated(device) - before
             kernels |= dict.fromkeys(spec.name for spec in specs)
-            timer = GraphTimer(call, sets) if in_graph else HostTimer(call, sets)
+            timer = GraphTimer(call, arguments) if in_graph else HostTimer(call, arguments, device)
             for tensor, source in zip(sets[0], original, strict=True):
                 tensor.copy_(source)  # some operators work in place
             output = timer.first_output()
@@ -108,6 +109,13 @@ def measure(
                 summary = textwrap.shorten(f"{type(error).__name__}: {error}", 160)
                 untimed[label] = Untimed("absent" if isinstance(error, ModuleNotFoundError) else blame, summary)
     return Measurement(row, time_in_turns(timers), untimed, tuple(kernels), peak_bytes)
+
+
+def _stage(call: Call, original: Inputs, sets: list[Inputs]) -> tuple[Call, list[tuple[Any, ...]]]:
+    """What to time, and its arguments for each set. A staged call may keep copies, so it gets the checked set now."""
+    if isinstance(call, Staged):
+        return operator.call, [(call.stage(*inputs),) for inputs in (original, *sets[1:])]
+    return call, sets
 
 
 def _sets_to_overflow_l2(row: Row, inputs: Inputs) -> int:

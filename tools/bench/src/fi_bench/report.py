@@ -5,11 +5,12 @@ from pathlib import Path
 from fi_bench.groups import NAMES
 from fi_bench.measure import MAX_SETS, ROTATED_BYTES
 from fi_bench.results import Record, Result, by_group, mean_ratio
-from fi_bench.row import CEILINGS
+from fi_bench.row import CEILINGS, FP8_SPEEDUP
 from fi_bench.timers import HOST_BATCH, ROUNDS, SLOW_ROUNDS, SLOW_US
 
 _CEILINGS = "; ".join(
     f"{card.upper()} {bandwidth / 1e12:.1f} TB/s and {flop_rate / 1e12:.0f} TFLOP/s"
+    f", or {flop_rate * FP8_SPEEDUP / 1e12:.0f} in FP8"
     for card, (bandwidth, flop_rate) in CEILINGS.items()
 )
 
@@ -20,17 +21,20 @@ _INTRODUCTION = """\
 
 Times are microseconds per call. A ratio is the fastest peer's time over ours, so above 1 we are faster.
 `fi` is FlashInfer (`fa2`, `fa3`, `xqa` and `cascade` are its routes), `fa4` is FlashAttention-4, and `cudnn` is cuDNN
-through PyTorch. `flex` is FlexAttention, compiled for the row's shape, and `causal` is our own causal attention."""
+through PyTorch. `flex` is FlexAttention, compiled for the row's shape, and `causal` is our own causal attention.
+`cublas` is cuBLAS through PyTorch, on 16-bit copies of quantised operands. `deepgemm` is DeepGEMM and `humming` is Humming."""  # noqa: E501
 
 _METHOD = f"""\
 ## Method
 
-- All contenders of a row run in one process, on the same inputs and page tables. Ours are called by FlashInfer's names.
+- All contenders of a row run in one process, on the same inputs and page tables. Ours are called by FlashInfer's names,
+  except that `gemm`, `fp8` and `fp4` call `linear` on prepared weights. No contender is timed while it repacks a weight.
   Attention is bf16 with 32 query heads, 8 KV heads, head size 128 and pages of 16, unless the row says otherwise.
   In `fp8` rows the cache is e4m3 and the queries are bf16.
 - Outputs are checked first, as the timed graph produces them. They are held to an independent fp32 result by the tests'
   tolerance rule: for attention, a sample of every request's queries. A sampled token must be one that the filters allow.
   Over an FP8 cache `fi-xqa` multiplies in FP8, so it alone is allowed the error of that precision.
+  A peer's matrix product may add up its pieces of K in 16 bits.
 - A peer that is skipped, absent, fails or is wrong is listed under "not timed", and never counts as beaten.
   If ours fails or is wrong, the command fails.
 - GPU time is the median of {ROUNDS} replays of a CUDA graph. The graph rotates through {ROTATED_BYTES // 10**6} MB of inputs, so that
@@ -40,7 +44,8 @@ _METHOD = f"""\
 - In `dllm-variants`, `fi-cascade` takes one block at a time: attention over the block, over its prefix, and a merge.
   Peak memory is what a contender's plan keeps and its call allocates, the output included. It leaves out the inputs,
   FlashInfer's workspace, and the mask of one byte for each query and key from which `fi-custom-mask` is planned.
-- `host` rows are the CPU time of an eager call: the best of {ROUNDS} batches of {HOST_BATCH} calls.
+- In `gemm-variants`, `g32` is 32 groups of uneven sizes, and `m` counts the rows of them all.
+- `host` rows and `eager` rows are the CPU time of an eager call: the best of {ROUNDS} batches of {HOST_BATCH} calls.
 - The floor is the time that the row's bytes or its FLOPs need, whichever is longer, at rates that tuned code sustains
   ({_CEILINGS}). A perfect stream can beat it slightly.
 

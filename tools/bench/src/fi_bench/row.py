@@ -16,6 +16,17 @@ Check = Callable[[Any], None]
 
 # Bytes and 16-bit FLOPs per second that well-tuned code sustains; datasheet peaks are out of reach.
 CEILINGS = {"h100": (3.0e12, 800e12), "h200": (4.4e12, 800e12)}
+FP8_SPEEDUP = 1500 / 800
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A call with untimed work for each set of inputs, such as repacking a weight. `stage` returns what is timed."""
+
+    stage: Callable[..., Callable[[], Any]]
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        return self.stage(*inputs)()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,12 +48,14 @@ class Row:
     expect_of_peer: Mapping[str, Callable[..., Check]] = field(default_factory=dict)
     nbytes: float = 0
     flops: float = 0
+    fp8_flops: bool = False
     host_time: bool = False
     memory_of: tuple[str, ...] = ()  # the contenders whose peak memory is reported
 
     def floor_us(self, card: str) -> float:
         """The time that memory or the tensor cores need, whichever is longer; 0 on a card of unknown speed."""
         bandwidth, flop_rate = CEILINGS.get(card, (math.inf, math.inf))
+        flop_rate *= FP8_SPEEDUP if self.fp8_flops else 1
         return max(self.nbytes / bandwidth, self.flops / flop_rate) * 1e6
 
 

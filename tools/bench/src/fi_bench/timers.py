@@ -47,15 +47,15 @@ class GraphTimer:
 class HostTimer:
     """Makes a batch of eager calls on the first set of inputs."""
 
-    def __init__(self, call: Call, sets: Sequence[Inputs]) -> None:
-        self._call, self._inputs = call, sets[0]
+    def __init__(self, call: Call, sets: Sequence[Inputs], device: torch.device) -> None:
+        self._call, self._inputs, self._device = call, sets[0], device
 
     def first_output(self) -> Any:
         return self._call(*self._inputs)
 
     def sample_us(self) -> float:
         call, inputs = self._call, self._inputs
-        torch.get_device_module(inputs[0].device).synchronize()
+        torch.get_device_module(self._device).synchronize()
         start = time.perf_counter()
         for _ in range(HOST_BATCH):
             call(*inputs)
