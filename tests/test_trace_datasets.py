@@ -71,7 +71,7 @@ def test_the_demo_is_recorded_replayed_and_loaded_whole(device, tmp_path):
     decodes = [x for x in dataset.workloads() if x.definition["name"].startswith("gqa_paged_decode")]
     last_page_lengths = {int(dataset.stored_tensors(x)["kv_last_page_len"][0]) for x in decodes}
     assert {1, 2, 3} <= last_page_lengths  # on a GPU, these steps ran in a graph
-    assert len(dataset.definitions) == 8 and read_manifest(dataset)["over_budget"] == 0
+    assert len(dataset.definitions) == 12 and read_manifest(dataset)["over_budget"] == 0
     command("replay", tmp_path, "--device", device)
     if device.type == "cpu":
         loaded = consumer().TraceSet.from_path(tmp_path)

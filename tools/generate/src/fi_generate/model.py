@@ -6,10 +6,11 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear
+from torch.nn.functional import embedding
 
 from fi_attention import apply_rope_with_cos_sin_cache_inplace
-from fi_core.ops import fused_add_rmsnorm, rmsnorm, silu_and_mul
+from fi_core.ops import fused_add_rmsnorm, rmsnorm
+from fi_gemm import Prepared, linear, prepare
 
 from .config import ModelConfig
 
@@ -18,23 +19,27 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Linear:
-    def __init__(self, inputs: int, outputs: int, bias: bool, empty: Callable[..., Tensor]) -> None:
-        self.weight = empty(outputs, inputs)
-        self.bias = empty(outputs) if bias else None
+    def __init__(self, weight: Tensor, bias: bool = False, activation: str | None = None) -> None:
+        self.weight, self.activation = weight, activation
+        self.bias = weight.new_empty(len(weight)) if bias else None
+        self._operand: Tensor | Prepared = weight
+
+    def prepare(self) -> None:
+        self._operand = prepare(self.weight)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        return linear(x, self._operand, self.bias, activation=self.activation)
 
 
 class Layer:
     def __init__(self, config: ModelConfig, empty: Callable[..., Tensor]) -> None:
         self.attention_norm = empty(config.hidden_size)
-        self.qkv = Linear(config.hidden_size, sum(config.qkv_sizes), config.qkv_bias, empty)
+        self.qkv = Linear(empty(sum(config.qkv_sizes), config.hidden_size), config.qkv_bias)
         self.qk_norms = (empty(config.head_size), empty(config.head_size)) if config.qk_norm else None
-        self.output = Linear(config.q_heads * config.head_size, config.hidden_size, config.output_bias, empty)
+        self.output = Linear(empty(config.hidden_size, config.q_heads * config.head_size), config.output_bias)
         self.mlp_norm = empty(config.hidden_size)
-        self.gate_up = Linear(config.hidden_size, 2 * config.mlp_size, config.mlp_bias, empty)
-        self.down = Linear(config.mlp_size, config.hidden_size, config.mlp_bias, empty)
+        self.gate_up = Linear(empty(2 * config.mlp_size, config.hidden_size), config.mlp_bias, "silu")
+        self.down = Linear(empty(config.hidden_size, config.mlp_size), config.mlp_bias)
 
 
 class Llama:
@@ -46,9 +51,16 @@ class Llama:
         self.embedding = empty(config.vocab_size, config.hidden_size)
         self.layers = [Layer(config, empty) for _ in range(config.layers)]
         self.final_norm = empty(config.hidden_size)
-        self.lm_head = self.embedding if config.tied_embeddings else torch.empty_like(self.embedding)
+        self.lm_head = Linear(self.embedding if config.tied_embeddings else torch.empty_like(self.embedding))
         self.dtype, self.device = dtype, self.embedding.device
         self.cos_sin = _rope_table(config, self.device)
+
+    def prepare(self) -> None:
+        """Take the weights as final, which lets a product start to load them early. A runner calls this."""
+        for layer in self.layers:
+            for projection in layer.qkv, layer.output, layer.gate_up, layer.down:
+                projection.prepare()
+        self.lm_head.prepare()
 
     def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         eps, head_size = self.config.norm_eps, self.config.head_size
@@ -66,12 +78,12 @@ class Llama:
             q, k, v = (part.view(len(tokens), -1, head_size) for part in (q, k, v))
             x = layer.output(attend(index, q, k, v).flatten(1))
             fused_add_rmsnorm(x, residual, layer.mlp_norm, eps)
-            x = layer.down(silu_and_mul(layer.gate_up(x)))
+            x = layer.down(layer.gate_up(x))
         fused_add_rmsnorm(x, residual, self.final_norm, eps)
         return x
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        return linear(hidden_states, self.lm_head)
+        return self.lm_head(hidden_states)
 
 
 def _rope_table(config: ModelConfig, device: torch.device) -> Tensor:

@@ -28,6 +28,7 @@ class Output(NamedTuple):
 
 class Runner:
     def __init__(self, model: Llama, limits: Limits) -> None:
+        model.prepare()
         self.model, self.limits = model, limits
         self.buffer = StepBuffer(limits, model.config.vocab_size, model.device)
         self.cache = new_cache(model, limits)

@@ -37,7 +37,7 @@ def _places(model: Llama) -> dict[str, Tensor]:
     config = model.config
     places = {"model.embed_tokens.weight": model.embedding, "model.norm.weight": model.final_norm}
     if not config.tied_embeddings:
-        places["lm_head.weight"] = model.lm_head
+        places["lm_head.weight"] = model.lm_head.weight
 
     def add(prefix: str, fused: Linear, **rows: int) -> None:
         for kind, tensor in ("weight", fused.weight), ("bias", fused.bias):

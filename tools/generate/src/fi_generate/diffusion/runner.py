@@ -24,6 +24,7 @@ class BlockRunner:
     def __init__(self, model: Llama, limits: Limits, rule: Rule, steps: int) -> None:
         if steps < 1:
             raise ValueError(f"steps must be at least 1, got {steps}")
+        model.prepare()
         config, device = model.config, model.device
         self.model, self.limits, self.rule, self.steps = model, limits, rule, steps
         self.blocks = Blocks.of(config)
