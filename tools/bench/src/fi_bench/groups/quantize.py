@@ -10,6 +10,7 @@ import fi_gemm
 from fi_bench.groups.norm import HIDDEN_SIZES
 from fi_bench.products import BLOCKS
 from fi_bench.row import Call, Check, Row, draw_dtype, draw_size, dtype_label, random_inputs
+from fi_core.formats import dequantize_blocks
 
 CASES = (
     *((format, "linear") for format in ("fp8", *BLOCKS)),
@@ -33,7 +34,8 @@ def quantize(format: str, layout: str, rows: int, columns: int, dtype: torch.dty
             return values.abs().view(rows, -1, 16 if format == "nvfp4" else 32).amax(-1)
 
         def check(output: fi_gemm.Quantized) -> None:
-            error = largest(fi_gemm.dequantize(output) - x)
+            values = dequantize_blocks(output.data, output.scales, format, layout)
+            error = largest((values if output.factor is None else values * output.factor) - x)
             assert (error <= largest(x).float() / (4 if four_bits else 16)).all(), "a value is over half a step off"
 
         return check
