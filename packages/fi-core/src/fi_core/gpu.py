@@ -53,6 +53,10 @@ class Gpu:
             raise
         return True
 
+    def run_torch(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Leave some of the work to torch's own kernels."""
+        function(*arguments)
+
     def scratch(self, like: torch.Tensor, size: int) -> torch.Tensor:
         """`size` floats for one call, on the device of `like`."""
         if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
@@ -127,6 +131,9 @@ class _DryRun(_Recorder):
             return False
         self._note(spec)
         return not misaligned_views(spec, arguments)
+
+    def run_torch(self, function: Callable[..., None], *arguments: Any) -> None:
+        pass
 
     def has(self, spec: Spec) -> bool:
         failure = None if builder.find(spec) else builder.import_failure("cutlass.cute")

@@ -49,7 +49,11 @@ class Piece(NamedTuple):
         return self.indptr is not None or self.counts is not None or self.weight_ids is not None
 
     def most_tiles(self, tile_rows: int) -> int:
-        rows, groups = self.x.shape[-2], self.groups
-        if self.indptr is None:
-            return groups * ceil_div(rows, tile_rows)
+        return most_tiles(self.x.shape[-2], self.groups, self.indptr is not None, tile_rows)
+
+
+def most_tiles(rows: int, groups: int, is_ragged: bool, tile_rows: int) -> int:
+    """`rows` are those of all ragged groups together, or else those of each group."""
+    if is_ragged:
         return (rows + min(groups, rows) * (tile_rows - 1)) // tile_rows
+    return groups * ceil_div(rows, tile_rows)

@@ -1,0 +1,146 @@
+"""Hopper's product kernel. Two warps `load`, and one or two warpgroups `multiply` and `store`.
+
+wgmma takes 64 rows of one operand against any multiple of 8 rows of the other. A *swapped* kernel gives the 64 to the
+weights, so that it needs no more than 8 tokens and can widen weights in registers (`widen`).
+
+A *persistent* block works through many tiles, and shares each tile of x with the other block of its cluster. Otherwise
+a cluster has one tile and splits K.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, const_expr, cute
+from cutlass.cute.nvgpu import warpgroup
+from cutlass.experimental.cuda.tensor_map import TensorMap
+from cutlass.experimental.primitives import prefetch_tensormap
+from cutlass.memory import SmemAllocator
+
+from fi_core.kernels.cute_parts import ROW_BYTES, in_units, make_ring, meet_cluster, row_map
+from fi_gemm.matmul.kernels.hopper.load import LoadRows, LoadWeights, weight_map
+from fi_gemm.matmul.kernels.hopper.multiply import Multiply
+from fi_gemm.matmul.kernels.hopper.store import PARCEL, Finish, SendParcels, SumParts
+from fi_gemm.matmul.kernels.hopper.tiles import Tiles
+from fi_gemm.matmul.kernels.tiling import Tiling
+
+_LOADER_REGISTERS = 40
+
+
+class Buffer(NamedTuple):
+    """One operand's stages. A box is 128 bytes of each of the tile's rows."""
+
+    boxes: Any  # (rows, columns, boxes of all stages)
+    scales: Any  # (rows, words, stages): a word is one fp32 scale, or four of a byte each
+    ring: Any
+
+    @property
+    def stage_boxes(self):
+        return cute.size(self.boxes, mode=[2]) // self.ring.barriers.shape[0]
+
+    def box(self, step, index):
+        return self.ring.stage(step) * self.stage_boxes + index
+
+
+class Product:
+    def __init__(
+        self, x_format, w_format, w_layout, w_order, activation, is_blocked, starts_early, stores_words, **tiling
+    ):
+        self.x_format, self.w_format, self.w_layout, self.w_order = x_format, w_format, w_layout, w_order
+        self.activation, self.is_blocked, self.starts_early = activation, is_blocked, starts_early
+        self.stores_words, self.tiling = stores_words, Tiling(**tiling)
+        self.warps = 4 * self.tiling.teams  # that multiply
+        self.block_size = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}.get(w_format, 128)
+        self.byte_holds = 2 if w_format.endswith("fp4") else 1
+        self.parcel_columns = PARCEL // 2 if activation else PARCEL
+
+    @cute.jit
+    def __call__(
+        self, clusters: Int32, cluster_size: Int32, grid_z: Int32, x, w, out, x_scales, w_scales, x_factor, w_factor,
+        bias, tile_list, stream,
+    ):  # fmt: skip
+        tiling = self.tiling
+        self.w_dtype = w.element_type
+        out_map = x_map = row_map(x, in_units(x)[-1], tiling.tokens // tiling.sharers)
+        if const_expr(tiling.is_persistent):
+            out_map = row_map(out, in_units(out)[-1], PARCEL, 2 * self.parcel_columns)
+        maps = x_map, weight_map(self, w), out_map
+        self.kernel(*maps, x, out, x_scales, w_scales, x_factor, w_factor, bias, tile_list).launch(
+            grid=(clusters * cluster_size, 1, 1),
+            block=(32 * self.warps + (128 if tiling.is_persistent else 64), 1, 1),
+            cluster=(cluster_size, 1, 1),
+            min_blocks_per_mp=tiling.residents,
+            preferred_smem_carveout=100,
+            stream=stream,
+            use_pdl=True,
+        )
+
+    def allocate(self, x_dtype, has_x_scales, has_w_scales):
+        tiling, allocator = self.tiling, SmemAllocator()
+
+        def boxes(dtype, rows, count):
+            atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
+            layout = cute.tile_to_shape(atom, (rows, 8 * ROW_BYTES // dtype.width, count), (0, 1, 2))
+            return allocator.allocate_tensor(dtype, layout.outer, 1024, layout.inner)
+
+        def scales(*shape):
+            return allocator.allocate_tensor(Int32, cute.make_layout(shape), 16)
+
+        w_boxes = boxes(self.w_dtype, tiling.features, tiling.w_stages * tiling.w_boxes)
+        x_boxes = boxes(x_dtype, tiling.tokens, tiling.x_stages * tiling.x_boxes)
+        staging = boxes(cutlass.Uint8, PARCEL, tiling.teams * tiling.parcels) if tiling.is_persistent else None
+        w_words = tiling.w_boxes * self.byte_holds * max(32 // self.block_size, 1)
+        w_scales = (
+            scales(tiling.features if tiling.is_swapped else 16, w_words, tiling.w_stages) if has_w_scales else None
+        )
+        x_scales = scales(tiling.tokens, tiling.x_boxes, tiling.x_stages) if has_x_scales else None
+        x = Buffer(x_boxes, x_scales, make_ring(allocator, tiling.x_stages))
+        w = Buffer(w_boxes, w_scales, make_ring(allocator, tiling.w_stages))
+        return x, w, staging, make_ring(allocator, 1)
+
+    @cute.kernel
+    def kernel(
+        self,
+        x_map: cutlass.GridConstant[TensorMap],
+        w_map: cutlass.GridConstant[TensorMap],
+        out_map: cutlass.GridConstant[TensorMap],
+        x, out, x_scales, w_scales, x_factor, w_factor, bias, tile_list,
+    ):  # fmt: skip
+        tiling, warp = self.tiling, cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        x_buffer, w_buffer, staging, inbox = self.allocate(x.element_type, x_scales is not None, w_scales is not None)
+        if cute.arch.thread_idx()[0] == 0:
+            for descriptor in (w_map, x_map, out_map):
+                prefetch_tensormap(descriptor.get_ptr())
+            x_buffer.ring.initialise(1, self.warps * tiling.sharers)
+            w_buffer.ring.initialise(1, self.warps)
+            inbox.initialise(1, 1)
+            cute.arch.mbarrier_init_fence()
+        cute.arch.sync_threads()
+        if const_expr(tiling.sharers > 1):
+            meet_cluster()
+
+        tiles = Tiles(self, x, out, tile_list)
+        if warp >= self.warps:
+            if const_expr(tiling.is_persistent):
+                cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
+            if warp == self.warps:
+                LoadWeights(self, tiles, w_buffer, w_map, w_scales).run(not self.starts_early)
+            elif warp == self.warps + 1:
+                LoadRows(self, tiles, x_buffer, x_map, x, x_scales).run()
+            cute.arch.inline_ptx("cp.async.wait_all;")
+        else:
+            if const_expr(tiling.is_persistent):
+                cute.arch.setmaxregister_increase(self.team_registers())
+            finish = Finish(self, tiles, x_factor, w_factor, bias)
+            if const_expr(tiling.is_persistent):
+                store = SendParcels(self, finish, warp, out, out_map, staging)
+            else:
+                store = SumParts(self, finish, warp, out, w_buffer.boxes, inbox)
+            Multiply(self, tiles, warp, x_buffer, w_buffer, store).run()
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+            if const_expr(tiling.sharers > 1):
+                meet_cluster()  # the other block may still signal this one
+
+    def team_registers(self):
+        groups = self.tiling.teams + 1
+        at_launch = min(512 // self.tiling.residents // groups // 8 * 8, 232)
+        return min((at_launch * groups - _LOADER_REGISTERS) // self.tiling.teams // 8 * 8, 232)

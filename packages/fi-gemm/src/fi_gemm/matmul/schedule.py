@@ -1,0 +1,110 @@
+"""Chooses how the Hopper kernel cuts a product, by a model of its time."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fi_core import Card
+from fi_core.sizes import ceil_div
+from fi_gemm.matmul.kernels.tiling import Tiling
+
+_MOST_PARTS = 8
+_MOST_STAGES = 12
+
+
+class Operands(NamedTuple):
+    """What decides which tilings there are."""
+
+    x_bits: int
+    w_bits: int
+    x_scale_bytes: int  # for each 128 bytes of a row
+    w_scale_bytes: int
+    promotes: bool
+    may_unswap: bool  # all the weights in a tile, or all its gates and all their values, share their scales
+    stores_words: bool
+
+
+class Sizes(NamedTuple):
+    groups: int
+    rows: int  # in all groups together
+    width: int  # rows of a weight
+    depth: int
+    grouping: str  # "even", "ragged" or "masked"
+
+    def tiles_down(self, tokens: int) -> float:
+        """As many as are likely, where only the device knows."""
+        if self.grouping != "ragged":
+            return self.groups * ceil_div(self.rows // self.groups, tokens)
+        used = min(self.groups, self.rows)
+        return max(used, self.rows / tokens + 0.6 * used)
+
+
+def _tiling(card: Card, operands: Operands, tokens: int, features: int, residents: int, sharers: int = 0) -> Tiling:
+    """Fill shared memory with stages. A block is persistent if it has `sharers`."""
+    # A token's scale costs least where the token has a thread's row.
+    is_swapped = not (operands.x_bits == 8 and operands.may_unswap and tokens >= 128)
+    teams = min((features if is_swapped else tokens) // 64, 2)
+    parcels = min(tokens * features // (4096 * teams), 2 if is_swapped else 4) if sharers else 0
+    w_boxes = 128 // features if tokens <= 64 else 1
+    x_depth = w_boxes * operands.x_bits // operands.w_bits  # in boxes
+    x_boxes = min(x_depth, max(256 // (tokens * residents), 1))
+    x_bytes = x_boxes * tokens * (128 + operands.x_scale_bytes)
+    w_bytes = w_boxes * (128 * features + operands.w_scale_bytes * (features if is_swapped else 16))
+    room = (card.shared_bytes + 1024) // residents - 1536 - 8192 * teams * parcels
+    w_stages = min(max(room // (w_bytes + x_bytes * x_depth // x_boxes), 2), _MOST_STAGES)
+    x_stages = min((room - w_stages * w_bytes) // x_bytes, _MOST_STAGES)
+    w_stages = min((room - x_stages * x_bytes) // w_bytes, _MOST_STAGES)
+    stages = x_stages, x_boxes, w_stages, w_boxes
+    return Tiling(tokens, features, int(is_swapped), teams, *stages, residents, parcels, sharers or 1)
+
+
+@functools.cache
+def tilings(card: Card, operands: Operands) -> list[Tiling]:
+    # One warpgroup cannot widen weights as fast as they arrive.
+    widths = (64, 128) if operands.w_bits == operands.x_bits else (128,)
+    shapes: list[tuple[int, ...]] = [(tokens, features, 1) for tokens in (8, 16, 32, 64, 128) for features in widths]
+    shapes += [(tokens, 128, 2) for tokens in (8, 16, 32)]
+    if operands.stores_words:
+        shapes += [(64, 128, 1, 2), (128, 128, 1, 1), (128, 128, 1, 2), (128, widths[0], 1, 1)]
+        if not operands.promotes or (operands.x_bits == 8 and operands.may_unswap):
+            shapes.append((256, 128, 1, 2))
+    return [_tiling(card, operands, *shape) for shape in dict.fromkeys(shapes)]
+
+
+def invariant_tiling(card: Card, operands: Operands) -> Tiling:
+    return _tiling(card, operands, 64, 128, 1)
+
+
+def _blocks_at_once(card: Card, tiling: Tiling, parts: int) -> int:
+    """A cluster lies within one GPC of about 16 SMs, and some GPCs have fewer."""
+    return tiling.residents * (card.sm_count if parts <= 2 else card.sm_count * 7 // 8 // parts * parts)
+
+
+def _nanoseconds(card: Card, operands: Operands, sizes: Sizes, tiling: Tiling, parts: int) -> float:
+    tokens, features = tiling.tokens, tiling.features
+    blocks = sizes.tiles_down(tokens) * ceil_div(sizes.width, features * tiling.sharers) * tiling.sharers * parts
+    step = 1024 * tiling.w_boxes // operands.w_bits
+    depth = ceil_div(ceil_div(sizes.depth, step), parts) * step
+    arriving = depth * (tokens * operands.x_bits + features * operands.w_bits) / 8 / 80
+    clocks = max(tokens / 2, 16) if operands.w_bits == operands.x_bits else max(tokens / 2 + 6, tokens / 4 + 40)
+    multiplying = features / 64 * depth * operands.x_bits / 256 * clocks / 1.55
+    leaving = tokens * features / (30 if tiling.is_persistent else 8) + 500 * (parts > 1)
+    waves = math.ceil(blocks / _blocks_at_once(card, tiling, parts))
+    busiest = max(math.ceil(blocks / card.sm_count), waves) * max(arriving, multiplying)
+    streaming = min(sizes.groups, sizes.rows) * sizes.width * sizes.depth * operands.w_bits / 8 / 3000
+    return math.hypot(busiest + (waves - 1) * (leaving + 1000), streaming) + leaving
+
+
+def ways(card: Card, operands: Operands, sizes: Sizes) -> Iterator[tuple[Tiling, int]]:
+    """The tilings that suit these sizes, each with the parts into which it could split K."""
+    most_rows = sizes.rows if sizes.grouping == "ragged" else sizes.rows // sizes.groups
+    for tiling in tilings(card, operands):
+        if tiling.tokens < max(2 * most_rows, 9) and (tiling.tokens <= 128 or sizes.grouping != "masked"):
+            steps = ceil_div(sizes.depth * operands.w_bits, 1024 * tiling.w_boxes)
+            for parts in range(1 if tiling.is_persistent else min(steps, _MOST_PARTS)):
+                yield tiling, parts + 1
+
+
+def choose(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int]:
+    return min(ways(card, operands, sizes), key=lambda way: _nanoseconds(card, operands, sizes, *way))
