@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import torch
 
+import fi_core
 import fi_gemm
-from fi_core.gpu import gpu_finder
+from fi_core.gpu import Gpu, gpu_finder, redirect
 from fi_core.testing import assert_matches
 from fi_gemm.matmul import as_given
 
@@ -157,9 +158,21 @@ def runnable(dtype, device):
     return FP16 if dtype is BF16 and is_interpreted else dtype
 
 
+class _WithoutCute(Gpu):
+    def has(self, spec):
+        return False
+
+
+def only_triton():
+    """Run on the GPU as if it had no kernels of its own."""
+    gpu = _WithoutCute(fi_core.card_of("cuda"))
+    return redirect(lambda _: gpu)
+
+
 def shuffle(tensor, axis):
     old = torch.arange(tensor.shape[axis], device=tensor.device)
-    return tensor.index_select(axis, (old // 32 * 32 + old % 4 * 8 + old % 32 // 4).argsort())
+    new = old // 32 * 32 + old % 4 * 8 + old % 32 // 4
+    return tensor.float().index_select(axis, new.argsort()).to(tensor.dtype)
 
 
 def stored(side, data, scales, indptr=None):

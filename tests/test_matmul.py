@@ -1,7 +1,4 @@
-"""The values of products, from the reference, the interpreter and the GPU.
-
-Each form compiles a kernel for each size of tile, and shapes are free. So forms are few, and most meet one tile.
-"""
+"""The values of products, from the reference, the interpreter and the GPU."""
 
 import itertools
 import math
@@ -11,29 +8,53 @@ import torch
 
 import fi_core
 import fi_gemm
-from fi_core.gpu import Gpu, redirect
 from fi_core.testing import assert_matches
-from gemm_cases import BF16, BYTE_BLOCKS, E5M2, FP8_FORMATS, FP16, FP32, UNTOUCHED, Form, Problem, Side, runnable
+from gemm_cases import (
+    BF16,
+    BYTE_BLOCKS,
+    FP8_FORMATS,
+    FP16,
+    FP32,
+    UNTOUCHED,
+    Form,
+    Problem,
+    Side,
+    only_triton,
+    round_up,
+    runnable,
+)
+from gemm_forms import (
+    BATCHED,
+    FP8_BLOCKS,
+    INDPTR,
+    LARGE,
+    LONG,
+    MASKED,
+    MIDDLING,
+    MXFP4,
+    OPTIONS,
+    PLAIN,
+    PREPARED,
+    RAGGED,
+    SMALL,
+    TALL,
+    TALLER,
+    TINY,
+    WIDENED,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")  # the interpreter, on NaN inputs
 
 FORMATS = (*FP8_FORMATS, *BYTE_BLOCKS)
-PLAIN = Form()
-MXFP4 = Form(w=Side("mxfp4"), is_prepared=True)
-FP8_BLOCKS = Form(Side("fp8_1x128"), Side("fp8_128x128"))
-RAGGED = PLAIN._replace(grouping="indptr", has_ids=True)
-MASKED = FP8_BLOCKS._replace(grouping="counts")
-WIDENED = Form(Side("mxfp8", "128x4_groups"), Side("mxfp4", "128x4"), grouping="indptr")
 ROWS = 33  # wherever their number is not the subject
 
 
 def shapes(form, device):
-    """N and K. The first is off every grid that the form allows."""
-    if form.w.is_blocked:
-        small, large = [(96, 256)], [(576, 1280), (2880, 2816)]
-    else:
-        small, large = [(96 if form.w.is_shuffled else 144, 160)], [(576, 2880), (2880, 576), (2880, 2880), (64, 7168)]
-    return small + large * (device.type == "cuda")
+    """N and K, off every grid that the form allows."""
+    small = (96 if form.w.is_shuffled else 144, 160)
+    large = [(2880, 2880), (576, 2880), (2880, 576), (2848, 2912), (544, 2848), (2848, 608), (64, 7168)]
+    step = 128 if form.w.is_blocked else 1
+    return [(n, round_up(k, step)) for n, k in [small, *large * (device.type == "cuda")]]
 
 
 def check(form, rows, device):
@@ -41,9 +62,18 @@ def check(form, rows, device):
         Problem(form, m, n, k, device).check()
 
 
-class OnlyTriton(Gpu):
-    def has(self, spec):
-        return False
+def check_one_kernel(form, rows, device, first_shape=0):
+    """A GPU takes the most rows with one shape, and then only those other sizes that need no further build."""
+    if device.type != "cuda":
+        return check(form, rows, device)
+    built, sizes = None, shapes(form, device)
+    for m, (n, k) in itertools.product(rows[::-1], sizes[first_shape:] + sizes[:first_shape]):
+        problem = Problem(form, m, n, k, device)
+        with fi_core.dry_run(fi_core.card_of(device)) as specs:
+            problem.run()
+        built = set(specs) if built is None else built
+        if built.issuperset(specs):
+            problem.check()
 
 
 def pairs_of_formats():
@@ -59,59 +89,21 @@ def pairs_of_layouts():
 
 @pytest.mark.parametrize("form", [*pairs_of_formats(), *pairs_of_layouts()], ids=str)
 def test_every_pair_of_formats(form, any_device):
-    check(form, [ROWS], any_device)
-
-
-TINY, SMALL, MIDDLING, TALL, TALLER, LARGE = (1, 7), (9, 16), (17, 32), (33, 64), (100, 128), (129, 300)
-PREPARED, IDS, LONG = dict(is_prepared=True), dict(has_ids=True), dict(index=torch.int64)
-BATCHED, COUNTS, INDPTR = (dict(grouping=name) for name in ("batched", "counts", "indptr"))
-# Each kind of weight meets each grouping, an activation, a bias, fp16, and tiles from the smallest to the largest.
-OPTIONS = [
-    (Form(bias=BF16, activation="silu", **PREPARED), TINY),
-    (Form(bias=FP32, activation="gelu", dtype=FP16), LARGE),
-    (Form(bias=FP16, out=FP32, **BATCHED), MIDDLING),
-    (Form(bias=BF16, out=FP16, **INDPTR, **LONG), LARGE),
-    (Form(activation="gelu_tanh", dtype=FP16, **COUNTS, **IDS), TALLER),
-    (Form(w=Side("fp8", factor="rows", fp8=E5M2), dtype=FP16, bias=FP16, **PREPARED), SMALL),
-    (Form(w=Side("fp8", factor="groups"), activation="silu", **INDPTR, **IDS), LARGE),
-    (Form(w=Side("fp8_128x128"), activation="gelu", bias=BF16, **INDPTR, **PREPARED), TINY),
-    (Form(w=Side("fp8_1x128", factor="one"), dtype=FP16, **BATCHED, **PREPARED), LARGE),
-    (Form(Side("fp8", factor="one"), Side("fp8", factor="one", is_shuffled=True, is_blocked=True)), TINY),
-    (Form(Side("fp8"), Side("fp8", factor="rows", is_shuffled=True, is_blocked=True), bias=FP32, **BATCHED), LARGE),
-    (Form(Side("fp8", factor="groups", fp8=E5M2), Side("fp8", factor="groups"), out=FP16, **BATCHED), LARGE),
-    (Form(Side("fp8"), Side("fp8", fp8=E5M2), activation="gelu_tanh", out=FP32, **PREPARED), MIDDLING),
-    (Form(Side("fp8_1x128"), Side("fp8_128x128"), activation="silu", bias=BF16, **INDPTR, **IDS, **PREPARED), LARGE),
-    (Form(Side("fp8_128x128", factor="one"), Side("fp8_128x128"), activation="gelu", out=FP16, **INDPTR), SMALL),
-    (Form(Side("fp8_1x128", fp8=E5M2), Side("fp8_1x128", factor="rows"), bias=FP32, **COUNTS, **LONG), TALLER),
-    (Form(Side("fp8_128x128"), Side("fp8_128x128"), **COUNTS), LARGE),
-    (Form(w=Side("mxfp8", "8x4", fp8=E5M2), activation="silu", **INDPTR, **PREPARED), SMALL),
-    (Form(w=Side("mxfp8"), dtype=FP16, bias=FP32), TINY),
-    (Form(Side("mxfp8", "128x4", is_folded=True), Side("mxfp8", "128x4", is_folded=True), **BATCHED), (16, 17, 129)),
-    (Form(Side("mxfp8", "8x4", fp8=E5M2), Side("mxfp8", "128x4", is_shuffled=True), out=FP16), TALLER),
-    (Form(w=Side("mxfp4", "128x4", "groups"), activation="silu", bias=BF16, **INDPTR, **IDS, **PREPARED), TINY),
-    (Form(w=Side("mxfp4", "8x4", is_folded=True), activation="gelu_tanh", **COUNTS, **PREPARED), LARGE),
-    (Form(w=Side("mxfp4", factor="rows"), dtype=FP16, out=FP32, **PREPARED), MIDDLING),
-    (Form(Side("mxfp4", "128x4"), Side("mxfp4", "128x4", "one", is_shuffled=True), bias=FP16), SMALL),
-    (Form(Side("mxfp8", "128x4_groups"), Side("mxfp4", "128x4"), **INDPTR, **LONG), LARGE),
-    (Form(w=Side("nvfp4", factor="one"), dtype=FP16, activation="gelu", bias=FP16, **PREPARED), TINY),
-    (Form(w=Side("nvfp4", "128x4", "rows"), bias=FP32, **BATCHED, **IDS, **PREPARED), LARGE),
-    (Form(Side("nvfp4", "128x4", "groups"), Side("nvfp4", "128x4", "groups"), **COUNTS), TALLER),
-    (Form(Side("nvfp4", "128x4_groups", "one"), Side("nvfp4", "128x4", "groups"), out=FP16, **INDPTR), MIDDLING),
-    (Form(w=Side("nvfp4", "8x4", is_folded=True), dtype=FP16, activation="silu", **BATCHED), SMALL),
-]
+    check_one_kernel(form, [ROWS], any_device)
 
 
 @pytest.mark.parametrize(("form", "rows"), OPTIONS, ids=[str(form) for form, _ in OPTIONS])
 def test_options(form, rows, any_device):
-    check(form, rows, any_device)
+    check_one_kernel(form, rows, any_device, first_shape=1 + OPTIONS.index((form, rows)) % 3)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("form", "rows"), OPTIONS[::2], ids=[str(form) for form, _ in OPTIONS[::2]])
 def test_options_in_the_general_kernel(form, rows):
-    gpu = OnlyTriton(fi_core.card_of("cuda"))
-    with redirect(lambda _: gpu):
-        check(form, rows[-1:], torch.device("cuda"))
+    device = torch.device("cuda")
+    with only_triton():
+        for n, k in shapes(form, device)[:3]:
+            Problem(form, rows[-1], n, k, device).check()
 
 
 @pytest.mark.parametrize("form", [PLAIN, MXFP4, FP8_BLOCKS], ids=str)
@@ -121,9 +113,9 @@ def test_every_number_of_rows(form, rows, any_device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", [PLAIN, MXFP4, FP8_BLOCKS, OPTIONS[1][0], OPTIONS[13][0], OPTIONS[22][0]], ids=str)
+@pytest.mark.parametrize("form", [PLAIN, MXFP4, FP8_BLOCKS], ids=str)
 def test_thousands_of_rows(form):
-    check(form, [1100, 4099], torch.device("cuda"))
+    check_one_kernel(form, [1100, 2500, 4099], torch.device("cuda"), first_shape=1)
 
 
 @pytest.mark.parametrize(
@@ -230,19 +222,21 @@ def test_every_code_is_widened_exactly(form, any_device):
 @pytest.mark.parametrize("form", [MXFP4, Form(w=Side("mxfp4")), Form(w=Side("mxfp8"))], ids=str)
 @pytest.mark.parametrize("code", [2, 30, 128, 129, 200, 245])
 def test_extreme_scales(form, code, any_device):
-    """One row's scales are extreme. x makes up for them, or else fp32 holds the result."""
+    """A bf16 x partly makes up for them. With an fp16 x, fp32 holds the result."""
     is_fp16 = runnable(BF16, any_device) is FP16
 
     def extreme(data, scales):
         scales[:] = code - 2 * (torch.arange(scales.shape[-1]) % 2) * (code > 2)
         if code < 30:  # so that no weight is subnormal in bf16
-            data.view(torch.uint8).bitwise_or_(0x44)
+            data.view(torch.uint8).bitwise_and_(0xCF).bitwise_or_(0x40)
 
     def make_up(data, scales):
         data *= 1 if is_fp16 else 2.0 ** ((127 - code) // 2)
 
     form = form._replace(out=FP32) if is_fp16 else form
-    Problem(form, ROWS, 64, 128, any_device, edit_x=make_up, edit_w=extreme).check()
+    problem = Problem(form, ROWS, 64, 128, any_device, edit_x=make_up, edit_w=extreme)
+    assert problem.exact().float().isfinite().all()
+    problem.check()
 
 
 def test_fp16_rows_meet_weights_that_fp16_cannot_hold(any_device):

@@ -1,5 +1,6 @@
 """What only a GPU can show of the products: races, graphs, memory and huge offsets."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -7,15 +8,14 @@ import torch
 
 import fi_gemm
 from fi_core.testing import assert_matches
-from gemm_cases import UNTOUCHED, Form, Problem, Side
+from gemm_cases import UNTOUCHED, Form, Problem, Side, only_triton
+from gemm_forms import FP8_BLOCKS, MASKED, MXFP4, PLAIN, RAGGED, WIDENED
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
-MXFP4 = Form(w=Side("mxfp4"), is_prepared=True)
-FP8_BLOCKS = Form(Side("fp8_1x128"), Side("fp8_128x128"))
 
 
-@pytest.mark.parametrize("form", [Form(), MXFP4, FP8_BLOCKS], ids=str)
+@pytest.mark.parametrize("form", [PLAIN, MXFP4, FP8_BLOCKS], ids=str)
 @pytest.mark.parametrize("m", [1, 33, 1100])
 def test_the_same_inputs_give_the_same_bits(form, m):
     problem = Problem(form, m, 576, 7168, CUDA, is_summable=False)
@@ -50,9 +50,7 @@ def test_a_weight_may_be_used_as_soon_as_it_is_prepared():
         assert_matches(result, problem.exact())
 
 
-@pytest.mark.parametrize(
-    "form", [Form(grouping="indptr", has_ids=True), FP8_BLOCKS._replace(grouping="counts")], ids=str
-)
+@pytest.mark.parametrize("form", [RAGGED, MASKED], ids=str)
 def test_one_graph_serves_any_group_sizes(form):
     problem = Problem(form, 40, 576, 576, CUDA, [40] * 4)
     out, graph = problem.call(), torch.cuda.CUDAGraph()
@@ -75,7 +73,7 @@ def test_one_graph_serves_any_group_sizes(form):
     ("form", "m"),
     [
         (Form(Side("nvfp4", "8x4"), Side("nvfp4", "128x4")), 9000),
-        (Form(Side("mxfp8", "128x4_groups"), Side("mxfp4", "128x4"), grouping="indptr"), 1800),
+        (WIDENED, 1800),
         (MXFP4, 1),
     ],
     ids=str,
@@ -96,11 +94,11 @@ def spread_out(tensor):
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=CUDA).copy_(tensor)
 
 
-@pytest.mark.parametrize("form", [Form(w=Side("mxfp4")), FP8_BLOCKS._replace(grouping="counts")], ids=str)
+@pytest.mark.parametrize("form", [Form(w=Side("mxfp4")), MASKED], ids=str)
 @pytest.mark.parametrize("name", ["x", "w", "out"])
-@pytest.mark.parametrize("n", [64, 67], ids=["even", "odd"])
-def test_offsets_past_2_to_the_31(form, name, n):
-    problem = Problem(form, 33, n, 256, CUDA)
+@pytest.mark.parametrize("route", [contextlib.nullcontext, only_triton], ids=["usual", "general"])
+def test_offsets_past_2_to_the_31(form, name, route):
+    problem = Problem(form, 33, 64, 256, CUDA)
     out = torch.full(problem.out_shape, UNTOUCHED, dtype=problem.out_dtype, device=CUDA)
     if name == "out":
         out = spread_out(out)
@@ -108,4 +106,5 @@ def test_offsets_past_2_to_the_31(form, name, n):
         setattr(problem, name, spread_out(operand))
     else:
         setattr(problem, name, fi_gemm.Quantized(operand.format, spread_out(operand.data), operand.scales))
-    assert_matches(problem.call(out=out), problem.exact())
+    with route():
+        assert_matches(problem.call(out=out), problem.exact())

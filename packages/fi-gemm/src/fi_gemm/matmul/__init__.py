@@ -93,7 +93,7 @@ def _run(
 ) -> None:
     scales = factor = format = layout = None
     if isinstance(x, Quantized):
-        x, scales, factor, format, layout = x.data, x.scales, x.factor, x.format, _x_layout(x, indptr)
+        scales, factor, format, layout, x = x.scales, x.factor, x.format, _x_layout(x, indptr), x.data
         if factor is not None and factor.ndim != 1:
             factor = factor.view(1)
     w, _, w_format, w_scales, w_layout, w_factor, w_order, is_constant = weight

@@ -33,7 +33,7 @@ class _Form(NamedTuple):
 
 @functools.cache
 def _planner(arch: int, *dtypes: torch.dtype | None) -> Spec:
-    tables = (dtype and view(dtype, None, aligned=False) for dtype in dtypes)
+    tables = (None if dtype is None else view(dtype, None, aligned=False) for dtype in dtypes)
     arguments: dict[str, Argument] = dict(zip(("indptr", "counts", "weight_ids"), tables, strict=True))
     arguments |= {"tiles": view(torch.int32, None, 4), "errors": "int64"}
     arguments |= dict.fromkeys(("groups", "weights", "all_rows", "first_row", "rows", "tile_rows"), "int32")

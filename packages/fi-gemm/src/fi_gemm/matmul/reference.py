@@ -55,7 +55,7 @@ def matmul(
     """`x [.., M, K]` by `w [.., N, K]`, with or without a leading axis of groups."""
     w = _join_blocks(w, x.ndim)
     if w_order == "packed":
-        w = pack_fp4(unpack_fp4(w).unflatten(-1, (w.shape[-1] // 16, 8, 4)).mT.flatten(-3))
+        w = pack_fp4(torch.unflatten(unpack_fp4(w), -1, (w.shape[-1] // 16, 8, 4)).mT.flatten(-3))
     rows, weights = _decode(x, x_scales, x_format, x_layout), _decode(w, w_scales, w_format, w_layout)
 
     def finish(rows: torch.Tensor) -> torch.Tensor:
@@ -71,7 +71,9 @@ def matmul(
         return _activate(y, activation).to(out_dtype or x.dtype)
 
     if batch_invariant:  # PyTorch sums in an order that depends on the number of rows
-        return torch.cat([finish(row.clone(memory_format=torch.contiguous_format)) for row in rows.split(1, -2)], -2)
+        return torch.cat(
+            [finish(row.clone(memory_format=torch.contiguous_format)) for row in torch.split(rows, 1, -2)], -2
+        )
     return finish(rows)
 
 

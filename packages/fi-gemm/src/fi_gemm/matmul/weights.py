@@ -37,7 +37,7 @@ def as_given(weight: Tensor | Quantized, name: str = "weight") -> Prepared:
         raise ValueError(f"{name} has the layout 128x4_groups, but needs linear, 128x4 or 8x4")
     if factor is not None:
         is_by_row = factor.ndim > 1 and factor.numel() != 1
-        factor = (factor.mT if len(shape) == 2 else factor[..., 0]) if is_by_row else factor.view(factor.numel(), 1)
+        factor = _by_row(factor) if is_by_row else factor.view(factor.numel(), 1)
     return Prepared(weight.data, shape, weight.format, weight.scales, None if layout == "linear" else layout, factor)
 
 
@@ -69,12 +69,17 @@ def prepare(weight: Tensor | Quantized | Prepared) -> Prepared:
     return Prepared(data, tuple(shape), format, scales, layout, factor, order, is_constant)
 
 
+def _by_row(factor: Tensor) -> Tensor:
+    """`[N, 1]` or `[W, N, 1]` as `[1 or W, N]`."""
+    return factor.mT if factor.ndim == 2 else factor[..., 0]
+
+
 def _rebase(scales: Tensor) -> tuple[Tensor, Tensor]:
     """Move what a row's largest scale has over the limit into a factor for that row."""
     largest = scales.amax(-1, keepdim=True)
     excess = largest.clamp(min=_LARGEST_PACKED_CODE) - _LARGEST_PACKED_CODE
     factor = ((excess.int() + 127) << 23).view(torch.float32).where(largest != 255, torch.nan)
-    return scales.maximum(excess) - excess, torch.atleast_2d(factor[..., 0])
+    return scales.maximum(excess) - excess, _by_row(factor)
 
 
 def _compact(tensor: Tensor) -> Tensor:
