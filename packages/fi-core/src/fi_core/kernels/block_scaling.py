@@ -94,8 +94,11 @@ def _run_maxima(x):
 def _fused(a, b, c):
     if parts.ARCH:
         result = tl.fma(a, b, c)
-    else:  # the interpreter's would round twice
-        result = (a.to(tl.float64) * b + c).to(tl.float32)
+    else:  # The interpreter's is not fused. What an fp64 sum loses must still break a tie.
+        product = a.to(tl.float64) * b
+        total = product + c
+        lost, nudge = product - (total - c), tl.abs(total) * 2.0**-52
+        result = tl.where(lost > 0, total + nudge, tl.where(lost < 0, total - nudge, total)).to(tl.float32)
     return result
 
 
@@ -108,7 +111,7 @@ def _divide(x, divisor, inverse):
 
 @triton.jit
 def _divide_by_short(x, divisor):
-    """The rounded quotient, for a divisor of a few bits. It is never near a tie, so a reciprocal in two parts will do."""
+    """The rounded quotient, for a divisor of four bits. It is never near a tie, so a two-part reciprocal will do."""
     high = 1 / divisor
     low = _fused(high, divisor * -1.0, 1.0) * high
     return _fused(x, high, x * low)

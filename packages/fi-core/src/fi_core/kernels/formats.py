@@ -31,7 +31,7 @@ def narrow(x, tensor):
 @triton.jit
 def encode_fp8(x, MOST: tl.constexpr):
     """The bytes of fp32 values, rounded to nearest even and saturated at `MOST`: 448 for e4m3, or 57344 for e5m2."""
-    if parts.ARCH >= 89:
+    if parts.ARCH >= 90:  # for sm_89, Triton would round to fp16 first
         code = x.to(tl.float8e4nv if MOST == 448 else tl.float8e5).to(tl.uint8, bitcast=True)
     else:
         BITS: tl.constexpr = 3 if MOST == 448 else 2

@@ -42,7 +42,7 @@ def _quantize_rows(
     check_blocks(name, shape, format)
     data, scales = encode(x.flatten(0, -2), format, layout, scale, is_inverse=is_inverse, alignment=alignment)
     assert scales is not None
-    return data if len(shape) == 2 else data.unflatten(0, shape[:-1]), scales
+    return data if len(shape) == 2 else torch.unflatten(data, 0, shape[:-1]), scales
 
 
 def _quantize_fp4(

@@ -54,9 +54,9 @@ def quantize(
         x, format, layout, global_scale, factor=factor, dtype=dtype, column_major_scales=column_major_scales
     )
     if folded:
-        data = data.unflatten(0, shape[:folded])
+        data = torch.unflatten(data, 0, shape[:folded])
         if scales is not None and layout == "linear":
-            scales = scales.unflatten(0, shape[:folded])
+            scales = torch.unflatten(scales, 0, shape[:folded])
     return Quantized(format, data, scales, factor, layout)
 
 

@@ -1,14 +1,15 @@
 """Specs hold no size, so each format, layout and dtype has one kernel for small inputs and one for large."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fi_core.formats import BLOCK_SIZES, FP4_FORMATS
 from fi_core.gpu import Gpu
-from fi_core.jit.spec import Spec, View, view
+from fi_core.jit.spec import Argument, Spec, View, view
 from fi_core.sizes import ceil_div
 
 _KERNELS = "fi_gemm.quantize.kernels"
@@ -22,6 +23,7 @@ class Tile(NamedTuple):
 
 # For small inputs, then for large. A small tile gives each thread one run, and so spreads over the most blocks.
 QUANTIZE_TILES = Tile(16, 128, 4), Tile(16, 512, 4)
+GATED_TILES = Tile(16, 128, 4), Tile(16, 256, 4)  # twice the loads for each run
 DEQUANTIZE_TILES = Tile(8, 128, 4), Tile(8, 512, 4)
 SQUARE_TILE = Tile(128, 128, 16)  # one block of fp8_128x128
 REARRANGE_TILE = Tile(8, 128, 4)
@@ -40,14 +42,11 @@ def _views(names: str, kinds: tuple[Kind, ...], wide: tuple[str, ...] = _WIDE) -
     return {name: kind and view(kind[0], *[None] * kind[1], aligned=name in wide) for name, kind in pairs}
 
 
-def _spec(
-    name: str, arch: int, tile: Tile, views: dict[str, View | None], numbers: str, **constants: float | str
-) -> Spec:
-    arguments = dict.fromkeys([*numbers.split(), "row_tiles", "column_tiles"], "int32")
+def _spec(name: str, arch: int, tile: Tile, arguments: Mapping[str, Argument], constants: dict[str, Any]) -> Spec:
     return Spec(
         f"{_KERNELS}.{name}:{name}",
         arch,
-        views | arguments | ({"errors": "int64"} if "errors" in arguments else {}),
+        {**arguments, "row_tiles": "int32", "column_tiles": "int32"},
         constants=dict(constants, ROWS=tile.rows, COLUMNS=tile.columns),
         options=dict(num_warps=tile.warps),
     )
@@ -70,7 +69,7 @@ def _quantize_spec(arch: int, tile: Tile, format: str, layout: str, is_gated: bo
     most = 6.0 if format in FP4_FORMATS else torch.finfo(kinds[1][0]).max
     block = 128 * 128 if format == "fp8_128x128" else BLOCK_SIZES.get(format, 0)
     constants = dict(FORMAT=format, LAYOUT=layout, MOST=most, BLOCK=block, GATED=is_gated, WHOLE=whole)
-    return _spec("quantize", arch, tile, views, "is_inverse errors", **constants)
+    return _spec("quantize", arch, tile, {**views, "is_inverse": "int32", "errors": "int64"}, constants)
 
 
 def quantize(
@@ -96,7 +95,8 @@ def quantize(
     whole = columns % 16 == 0
     if scales is not None and layout != "linear":
         rows, columns = scales.shape[-2], scales.shape[-1] * BLOCK_SIZES[format]
-    tile = SQUARE_TILE if format == "fp8_128x128" else _tile(gpu, QUANTIZE_TILES, elements, columns)
+    tiles = GATED_TILES if is_gated else QUANTIZE_TILES
+    tile = SQUARE_TILE if format == "fp8_128x128" else _tile(gpu, tiles, elements, columns)
     tensors = x, data, scales, factor, global_scale, counts
     spec = _quantize_spec(gpu.card.arch, tile, format, layout, is_gated, whole, *map(_kind, tensors))
     errors = 0 if counts is None else gpu.error_record("quantize")
@@ -107,7 +107,7 @@ def quantize(
 def _dequantize_spec(arch: int, tile: Tile, format: str, layout: str, whole: bool, *kinds: Kind) -> Spec:
     views = _views("data scales factor indptr out", kinds)
     constants = dict(FORMAT=format, LAYOUT=layout, BLOCK=BLOCK_SIZES.get(format, 0), WHOLE=whole)
-    return _spec("dequantize", arch, tile, views, "skipped_rows", **constants)
+    return _spec("dequantize", arch, tile, {**views, "skipped_rows": "int32"}, constants)
 
 
 def _dequantize(gpu: Gpu, inputs: tuple[Tensor | None, ...], out: Tensor, format: str, layout: str, skip: int) -> None:
@@ -149,7 +149,7 @@ def widen(
 @functools.cache
 def _rearrange_spec(arch: int, tile: Tile, dtype: torch.dtype, layout: str) -> Spec:
     views = _views("x out", ((dtype, 3), (dtype, 3)), wide=())
-    return _spec("rearrange", arch, tile, views, "piles depth", LAYOUT=layout)
+    return _spec("rearrange", arch, tile, {**views, "piles": "int32", "depth": "int32"}, dict(LAYOUT=layout))
 
 
 def rearrange(gpu: Gpu, x: Tensor, out: Tensor, order: str | None, layout: str) -> None:

@@ -28,7 +28,7 @@ def tile_origin(tensor, row_tiles, column_tiles, ROWS: tl.constexpr, COLUMNS: tl
 
 @triton.jit
 def runs(ROWS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr):
-    """The row and the first column of each run, within its tile. Slabs keep a thread in one row, for cheap addresses."""
+    """The row and the first column of each run in a tile. Slabs keep a thread in one row, for cheap addresses."""
     ACROSS: tl.constexpr = SLAB // RUN
     run = tl.arange(0, ROWS * COLUMNS // RUN)
     return run // ACROSS % ROWS, run // (ROWS * ACROSS) * SLAB + run % ACROSS * RUN
