@@ -42,8 +42,8 @@ def _planner(arch: int, *dtypes: torch.dtype | None) -> Spec:
 
 def plan(gpu: Gpu, piece: Piece, tile_rows: int) -> Tensor | None:
     """The list of the piece's tiles, with room for `piece.most_tiles(tile_rows)`. None if it needs no list."""
-    if not piece.is_listed:
-        return None
+    if piece.tiles is not None or not piece.is_listed:
+        return piece.tiles
     x, indptr, counts, weight_ids, groups = piece.x, piece.indptr, piece.counts, piece.weight_ids, piece.groups
     tiles = x.new_empty((1 + piece.most_tiles(tile_rows), 4), dtype=torch.int32)
     spec = _planner(gpu.card.arch, *[None if table is None else table.dtype for table in (indptr, counts, weight_ids)])
@@ -80,13 +80,17 @@ def _choose(card: Card, form: _Form) -> tuple[Spec, int]:
     return spec, features // 2 if activation else features
 
 
+def choose_tile_rows(piece: Piece) -> int:
+    typical = ceil_div(piece.out.shape[-2], piece.groups if piece.is_ragged else 1)
+    return 64 if piece.batch_invariant else 16 if typical <= 16 else 64 if typical <= 64 else 128
+
+
 def multiply(gpu: Gpu, piece: Piece) -> None:
     x, w, out, w_format = piece.x, piece.w, piece.out, piece.w_format
-    (*groups, rows, depth), width = x.shape, out.shape[-1]
-    is_blocked = w.ndim == (4 if groups or piece.indptr is not None else 3)
+    (*groups, _, depth), width = x.shape, out.shape[-1]
+    is_blocked = w.ndim == (4 if groups or piece.is_ragged else 3)
     is_transposed = not is_blocked and w.stride(-2) == 1 and w.stride(-1) != 1
-    typical = rows if groups else ceil_div(rows, piece.groups)
-    tile_rows = 64 if piece.batch_invariant else 16 if typical <= 16 else 64 if typical <= 64 else 128
+    tile_rows = piece.tile_rows or choose_tile_rows(piece)
     # Loads are 16 bytes wide only if the compiler knows that no row ends inside one.
     depth_step = 8 if w_format is None else 32 if w_format in FP4_FORMATS else 16
     width_step = 16 if is_transposed and w_format else 8

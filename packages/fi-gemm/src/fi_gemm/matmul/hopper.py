@@ -113,9 +113,15 @@ def _holds_words(scales: Tensor) -> bool:
     return scales.itemsize == 4 or (inner == 1 and not any(n % 4 for n in (scales.data_ptr(), *outer)))
 
 
+def choose_tile_rows(gpu: Gpu, piece: Piece) -> int | None:
+    return None
+
+
 def multiply(gpu: Gpu, piece: Piece) -> bool:
     """Returns False, having written nothing, if the product needs the general kernel."""
-    x, w, out, x_scales, w_scales, x_factor, w_factor, bias, indptr, counts, weight_ids, *kinds, invariant, _, _ = piece
+    x, w, out, x_scales, w_scales, x_factor, w_factor, bias, indptr, counts, weight_ids, *kinds, invariant = piece[:18]
+    if piece.tiles is not None:
+        return False
     if not piece.w_constant and (w.stride(-1) != 1 or (w_scales is not None and not _holds_words(w_scales))):
         return False
     grouping = "ragged" if indptr is not None else "masked" if counts is not None else None

@@ -5,12 +5,11 @@ from torch import Tensor
 
 from fi_core import Gpu
 from fi_core.formats import FP4_FORMATS
-from fi_gemm.matmul import general, hopper
 from fi_gemm.matmul.piece import MULTIPLIED_AS_FP8, Piece
+from fi_gemm.matmul.routes import multiply
 from fi_gemm.quantize.launch import widen
 
 _WIDENED_BYTES = 48 * 10**6
-_FEW_ROWS, _FEW_COLUMNS = 256, 1024  # beyond both, cuBLAS has more shapes of tile to fill its last wave with
 
 
 def matmul(
@@ -48,35 +47,11 @@ def matmul(
         weight_ids, x_format, w_format, w_layout, w_order, activation, w_constant, batch_invariant, 0, shape[-2],
     )  # fmt: skip
     if x_format is None or (x_format in MULTIPLIED_AS_FP8 and w_format in MULTIPLIED_AS_FP8):
-        _route(gpu, whole)
+        multiply(gpu, whole)
     else:
         _widen_in_pieces(gpu, whole, x_format, x_layout)
     if is_in_place:
         out.copy_(whole.out)
-
-
-def _route(gpu: Gpu, piece: Piece) -> None:
-    if piece.w_format is None and _suits_cublas(piece):
-        gpu.run_torch(_multiply_by_cublas, piece)
-    elif not (gpu.card.arch == 90 and hopper.multiply(gpu, piece)):
-        general.multiply(gpu, piece)
-
-
-def _suits_cublas(piece: Piece) -> bool:
-    x, w, out, bias = piece.x, piece.w, piece.out, piece.bias
-    if x.shape[-2] <= _FEW_ROWS or out.shape[-1] <= _FEW_COLUMNS or piece.is_listed or piece.batch_invariant:
-        return False
-    # torch would copy an operand that has neither rows nor columns contiguous.
-    is_plain = w.ndim == x.ndim and not (piece.w_order or piece.activation) and 1 in w.stride()[-2:]
-    return is_plain and out.dtype is x.dtype and (bias is None or (bias.dtype is x.dtype and x.ndim == 2))
-
-
-@torch.no_grad()
-def _multiply_by_cublas(piece: Piece) -> None:
-    if piece.bias is None:
-        torch.matmul(piece.x, piece.w.mT, out=piece.out)
-    else:
-        torch.addmm(piece.bias, piece.x, piece.w.mT, out=piece.out)
 
 
 def _widen_in_pieces(gpu: Gpu, whole: Piece, format: str, layout: str | None) -> None:
@@ -91,7 +66,7 @@ def _widen_in_pieces(gpu: Gpu, whole: Piece, format: str, layout: str | None) ->
         if rows > step:
             x, out = x[..., : rows - first, :], out[..., first : first + step, :]
         widen(gpu, whole.x, whole.x_scales, format, layout, whole.indptr, first, x)
-        _route(gpu, whole._replace(x=x, out=out, x_scales=None, x_format=None, first_row=first))
+        multiply(gpu, whole._replace(x=x, out=out, x_scales=None, x_format=None, first_row=first))
 
 
 def _overlaps(out: Tensor, *inputs: Tensor | None) -> bool:

@@ -1,0 +1,38 @@
+"""Sends a piece to cuBLAS, Hopper's kernel or the general one."""
+
+import torch
+
+from fi_core import Gpu
+from fi_gemm.matmul import general, hopper
+from fi_gemm.matmul.piece import Piece
+
+_FEW_ROWS, _FEW_COLUMNS = 128, 1024  # beyond both, cuBLAS has more shapes of tile to fill its last wave with
+
+
+def multiply(gpu: Gpu, piece: Piece) -> None:
+    if piece.w_format is None and _suits_cublas(piece):
+        gpu.run_torch(_multiply_by_cublas, piece)
+    elif not (gpu.card.arch == 90 and hopper.multiply(gpu, piece)):
+        general.multiply(gpu, piece)
+
+
+def _suits_cublas(piece: Piece) -> bool:
+    x, w, out, bias = piece.x, piece.w, piece.out, piece.bias
+    if x.shape[-2] <= _FEW_ROWS or out.shape[-1] <= _FEW_COLUMNS or piece.is_listed or piece.batch_invariant:
+        return False
+    # torch would copy an operand that has neither rows nor columns contiguous.
+    is_plain = w.ndim == x.ndim and not (piece.w_order or piece.activation) and 1 in w.stride()[-2:]
+    return is_plain and out.dtype is x.dtype and (bias is None or (bias.dtype is x.dtype and x.ndim == 2))
+
+
+@torch.no_grad()
+def _multiply_by_cublas(piece: Piece) -> None:
+    if piece.bias is None:
+        torch.matmul(piece.x, piece.w.mT, out=piece.out)
+    else:
+        torch.addmm(piece.bias, piece.x, piece.w.mT, out=piece.out)
+
+
+def choose_tile_rows(gpu: Gpu, piece: Piece) -> int:
+    """For the list of `piece.tiles`, which may be any tensor until then. Other pieces with those rows can share it."""
+    return (gpu.card.arch == 90 and hopper.choose_tile_rows(gpu, piece)) or general.choose_tile_rows(piece)

@@ -1,0 +1,18 @@
+"""What fi-moe builds on. It is not for applications: it changes together with fi-moe."""
+
+from fi_gemm.matmul.piece import MULTIPLIED_AS_FP8, Piece, Shaping, most_tiles
+from fi_gemm.matmul.routes import choose_tile_rows, multiply
+from fi_gemm.matmul.weights import Prepared, as_given
+from fi_gemm.quantize.launch import widen
+
+__all__ = [
+    "MULTIPLIED_AS_FP8",
+    "Piece",
+    "Prepared",
+    "Shaping",
+    "as_given",
+    "choose_tile_rows",
+    "most_tiles",
+    "multiply",
+    "widen",
+]
