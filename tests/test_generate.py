@@ -339,7 +339,8 @@ def test_warm_up_lists_the_kernels_of_steps_that_it_did_not_try(shape):
             requests = round(limits.max_batch ** draw.random())
             tokens = min(requests - 1 + round(limits.chunk ** draw.random()), limits.chunk)
             runner.forward(runner.buffer.view(tokens, requests))
-    assert set(used) == set(listed)
+    assert set(used) <= set(listed)
+    assert all("matmul" in spec.kernel for spec in set(listed) - set(used))  # a draw can miss a narrow range of rows
 
 
 # The command line

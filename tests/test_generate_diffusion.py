@@ -245,7 +245,8 @@ def test_warm_up_lists_the_kernels_of_steps_that_it_did_not_try(block, card):
             blocks = max(round((limits.chunk // block) ** draw.random()), requests)
             runner.store(runner.prompts.view(blocks * block, requests))
             runner.run_step(requests)
-    assert set(used) == set(listed)
+    assert set(used) <= set(listed)
+    assert all("matmul" in spec.kernel for spec in set(listed) - set(used))  # a draw can miss a narrow range of rows
 
 
 @pytest.mark.parametrize(

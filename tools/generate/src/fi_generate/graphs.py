@@ -7,6 +7,9 @@ from typing import TypeVar
 import torch
 
 import fi_core
+from fi_core.sizes import ceil_div
+
+from .model import Llama
 
 _Result = TypeVar("_Result")
 
@@ -27,6 +30,14 @@ def capture(step: Callable[[int], _Result], sizes: Sequence[int]) -> dict[int, t
         with torch.cuda.graph(graph, pool):
             graphs[size] = graph, step(size)
     return graphs
+
+
+def try_products(model: Llama, tokens: int, logit_rows: int, step: int = 1) -> None:
+    """Run the products on up to so many rows, in multiples of `step`. Their kernels change with the count of tiles."""
+    for projection in (*model.layers[0].projections, model.lm_head):
+        most = logit_rows if projection is model.lm_head else tokens
+        for rows in (*range(8, min(most, 256), 8), *range(256, most, 32), most):
+            projection(projection.weight.new_empty(ceil_div(rows, step) * step, projection.weight.shape[1]))
 
 
 def doublings(last: int) -> list[int]:

@@ -40,6 +40,7 @@ class Layer:
         self.mlp_norm = empty(config.hidden_size)
         self.gate_up = Linear(empty(2 * config.mlp_size, config.hidden_size), config.mlp_bias, "silu")
         self.down = Linear(empty(config.hidden_size, config.mlp_size), config.mlp_bias)
+        self.projections = self.qkv, self.output, self.gate_up, self.down
 
 
 class Llama:
@@ -58,7 +59,7 @@ class Llama:
     def prepare(self) -> None:
         """Take the weights as final, which lets a product start to load them early. A runner calls this."""
         for layer in self.layers:
-            for projection in layer.qkv, layer.output, layer.gate_up, layer.down:
+            for projection in layer.projections:
                 projection.prepare()
         self.lm_head.prepare()
 

@@ -13,7 +13,7 @@ from fi_core.ops import top_k_top_p_sampling_from_logits
 
 from .cache import cached_pass, new_cache
 from .config import ModelConfig
-from .graphs import capture, doublings
+from .graphs import capture, doublings, try_products
 from .model import Llama
 from .scheduler import Chunk, Limits
 from .step import Step, StepBuffer
@@ -66,8 +66,9 @@ class Runner:
 def kernel_specs(config: ModelConfig, limits: Limits, dtype: torch.dtype, card: str | Card) -> list[Spec]:
     """List the kernels that any step within `limits` can use on `card`. Needs no GPU and no weights."""
     runner = Runner(Llama(replace(config, layers=1), dtype, "meta"), limits)
-    # Kernels change only between broad regimes of batch size and tokens per request, so doubling meets them all.
     with dry_run(card) as specs:
+        try_products(runner.model, limits.chunk, _batch_sizes(limits)[-1])
+        # Other kernels change only between broad regimes of batch size and request length, so doubling meets them all.
         for requests in _batch_sizes(limits):
             for extra_tokens in [0, *doublings(limits.chunk - requests)]:
                 runner.forward(runner.buffer.view(requests + extra_tokens, requests))

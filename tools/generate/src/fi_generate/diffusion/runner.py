@@ -12,7 +12,7 @@ from fi_dllm import Rule, denoise_step
 
 from ..cache import cached_pass, new_cache
 from ..config import ModelConfig
-from ..graphs import capture, doublings
+from ..graphs import capture, doublings, try_products
 from ..model import Llama
 from ..scheduler import Chunk, Limits, Request
 from ..step import Rows, Step, StepBuffer
@@ -101,6 +101,7 @@ def diffusion_kernel_specs(
     runner = BlockRunner(Llama(replace(config, layers=1), dtype, "meta"), limits, rule, steps=1)
     size = runner.blocks.size
     with dry_run(card) as specs:
+        try_products(runner.model, max(limits.chunk // size, limits.max_batch) * size, limits.max_batch * size, size)
         for requests in doublings(limits.max_batch):
             runner.step(runner.rounds.view(requests))
             for blocks in doublings(limits.chunk // size):
