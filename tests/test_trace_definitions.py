@@ -109,7 +109,8 @@ def test_a_definition_is_complete_and_stands_alone(example):
             assert module.partition(".")[0] in {"torch", *sys.stdlib_module_names}
     operator = fi_core.OPERATORS[definition["fi_trace"]["operator"]]
     assert inspect.getsource(operator.reference) in definition["reference"]
-    unreported = [name for name in operator.writes if "output" not in definition["fi_trace"]["arguments"][name]]
+    sources = definition["fi_trace"]["arguments"]  # an output that was passed as None has a value
+    unreported = [name for name in operator.writes if sources[name].keys().isdisjoint({"output", "value"})]
     assert not unreported or re.fullmatch(r"fused_add_rmsnorm_h\d+", definition["name"])
 
 
