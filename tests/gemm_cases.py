@@ -169,9 +169,9 @@ def only_triton():
     return redirect(lambda _: gpu)
 
 
-def shuffle(tensor, axis):
-    old = torch.arange(tensor.shape[axis], device=tensor.device)
-    new = old // 32 * 32 + old % 4 * 8 + old % 32 // 4
+def shuffle(tensor, axis, group=32):
+    old, n = torch.arange(tensor.shape[axis], device=tensor.device), group // 8
+    new = old // group * group + old % n * 8 + old % group // n
     return tensor.float().index_select(axis, new.argsort()).to(tensor.dtype)
 
 
@@ -196,6 +196,17 @@ def stored(side, data, scales, indptr=None):
             data = surrounded(data.unflatten(-1, (-1, 128 // data.itemsize)).transpose(-3, -2), "contiguous")
         operand = as_given(operand)._replace(data=data, order="shuffled" if side.is_shuffled else None)
     return operand, values
+
+
+def tile_list(sizes, tile_rows):
+    """The tiles of adjacent groups of those sizes, each with the weight of its own number."""
+    starts = itertools.accumulate(sizes, initial=0)
+    tiles = [
+        (group, group, start + skipped, min(size - skipped, tile_rows))
+        for group, (start, size) in enumerate(zip(starts, sizes, strict=False))
+        for skipped in range(0, size, tile_rows)
+    ]
+    return torch.tensor([(len(tiles), 0, 0, 0), *tiles], dtype=torch.int32)
 
 
 def spoil(format, data, scales, unused):

@@ -10,20 +10,22 @@ from fi_core import Card, Gpu, Spec, view
 from fi_core.formats import FP4_FORMATS
 from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div
-from fi_gemm.matmul.piece import Piece
+from fi_gemm.matmul.piece import Piece, Shaping
 
 _KERNELS = "fi_gemm.matmul.kernels.general"
 _GROUPS_IN_A_BLOCK = 32
 _WIDENING_BYTES = 32768  # of shared memory, through which Triton may pass a widened tile
 _WIDE = ("x", "w", "out")  # the tensors whose alignment matters
+_TENSORS = (*_WIDE, "x_scales", "w_scales", "x_factor", "w_factor", "bias", "row_ids", *Shaping._fields)
+_LABELS = ("X_FORMAT", "W_FORMAT", "W_LAYOUT", "W_ORDER", "ACTIVATION", "PAIRING")
 
 
 class _Form(NamedTuple):
     """All that the kernel's code depends on. Sizes are read at run time."""
 
     tensors: tuple[tuple[torch.dtype, int] | None, ...]  # dtypes and ranks
-    formats: tuple[str | None, ...]
-    tile_rows: int
+    formats: tuple[str | None, ...]  # for each of the labels
+    rows: int  # that a block has room for
     is_listed: bool
     is_transposed: bool  # w is given as [.., K, N]
     is_blocked: bool
@@ -58,30 +60,29 @@ def plan(gpu: Gpu, piece: Piece, tile_rows: int) -> Tensor | None:
 @functools.cache
 def _choose(card: Card, form: _Form) -> tuple[Spec, int]:
     """The kernel, and the columns of the output in its tile."""
-    names = (*_WIDE, "x_scales", "w_scales", "x_factor", "w_factor", "bias")
     arguments: dict[str, Argument] = {
         name: kind and view(kind[0], *[None] * kind[1], aligned=name in _WIDE)
-        for name, kind in zip(names, form.tensors, strict=True)
+        for name, kind in zip(_TENSORS, form.tensors, strict=True)
     }
     arguments["tiles"] = view(torch.int32, None, 4) if form.is_listed else None
-    x_format, w_format, _, _, activation = form.formats
-    is_tall, is_summed_by_128 = form.tile_rows == 128, x_format is not None or "128" in (w_format or "")
-    features = 128 if is_tall and not is_summed_by_128 else 64  # a second set of sums needs the registers
-    depth = 128 if is_summed_by_128 or form.tile_rows == 16 else 64
-    stage_bytes = depth * (form.tile_rows * (1 if x_format else 2) + features * (1 if w_format else 2))
+    x_format, w_format, *_, pairing = form.formats
+    is_tall, is_summed_by_128 = form.rows >= 128, x_format is not None or "128" in (w_format or "")
+    features = 128 if form.rows == 128 and not is_summed_by_128 else 64  # a second set of sums needs the registers
+    depth = 128 if is_summed_by_128 or form.rows == 16 else 64
+    stage_bytes = depth * (form.rows * (1 if x_format else 2) + features * (1 if w_format else 2))
     buffers = min((card.shared_bytes - _WIDENING_BYTES) // stage_bytes, 3)
     stages = buffers if 90 <= card.arch < 120 else buffers + 1  # elsewhere, Triton keeps one stage in registers
-    labels = ("X_FORMAT", "W_FORMAT", "W_LAYOUT", "W_ORDER", "ACTIVATION")
-    constants: dict[str, int | str] = {label: name or "" for label, name in zip(labels, form.formats, strict=True)}
+    constants: dict[str, int | str] = {label: name or "" for label, name in zip(_LABELS, form.formats, strict=True)}
     constants |= dict(IS_TRANSPOSED=form.is_transposed, IS_BLOCKED=form.is_blocked, DEPTH_STEP=form.depth_step)
-    constants |= dict(WIDTH_STEP=form.width_step, ROWS=form.tile_rows, FEATURES=features, DEPTH=depth)
+    constants |= dict(WIDTH_STEP=form.width_step, ROWS=form.rows, FEATURES=features, DEPTH=depth)
     options = dict(num_warps=8 if is_tall else 4, num_stages=stages)
     spec = Spec(f"{_KERNELS}.product:product", card.arch, arguments, constants, options)
-    return spec, features // 2 if activation else features
+    return spec, features // 2 if pairing else features
 
 
 def choose_tile_rows(piece: Piece) -> int:
-    typical = ceil_div(piece.out.shape[-2], piece.groups if piece.is_ragged else 1)
+    rows = piece.out.shape[-2] if piece.tiles is None else piece.all_rows
+    typical = ceil_div(rows, piece.groups if piece.is_ragged else 1)
     return 64 if piece.batch_invariant else 16 if typical <= 16 else 64 if typical <= 64 else 128
 
 
@@ -95,13 +96,17 @@ def multiply(gpu: Gpu, piece: Piece) -> None:
     depth_step = 8 if w_format is None else 32 if w_format in FP4_FORMATS else 16
     width_step = 16 if is_transposed and w_format else 8
 
-    tensors = x, w.mT if is_transposed else w, out, piece.x_scales, piece.w_scales, piece.x_factor, piece.w_factor
+    tensors = (
+        x, w.mT if is_transposed else w, out, piece.x_scales, piece.w_scales, piece.x_factor, piece.w_factor,
+        piece.bias, piece.row_ids, *piece.shaping,
+    )  # fmt: skip
+    pairing = piece.pairing if piece.is_gated else None
     form = _Form(
-        tuple(None if tensor is None else (tensor.dtype, tensor.ndim) for tensor in (*tensors, piece.bias)),
-        (piece.x_format, w_format, piece.w_layout, piece.w_order, piece.activation),
-        tile_rows, piece.is_listed, is_transposed, is_blocked,
+        tuple(None if tensor is None else (tensor.dtype, tensor.ndim) for tensor in tensors),
+        (piece.x_format, w_format, piece.w_layout, piece.w_order, piece.activation, pairing),
+        max(tile_rows, 16), piece.is_listed, is_transposed, is_blocked,
         1 if depth % depth_step else depth_step, 1 if width % width_step else width_step,
     )  # fmt: skip
     spec, columns = _choose(gpu.card, form)
     tiles = plan(gpu, piece, tile_rows)
-    gpu.launch(spec, (piece.most_tiles(tile_rows) * ceil_div(width, columns), 1, 1), *tensors, piece.bias, tiles)
+    gpu.launch(spec, (piece.most_tiles(tile_rows) * ceil_div(width, columns), 1, 1), *tensors, tiles)

@@ -1,6 +1,7 @@
-"""From sums to results: factors, bias and the gated activation. Sums are [rows of the weight, rows of x]."""
+"""From sums to results: factors, bias and the activation. Sums are [rows of the weight, rows of x]."""
 
 import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,19 +9,41 @@ import triton.language as tl
 from fi_core.kernels.parts import at
 
 ROOT_HALF, TANH_SLOPE = tl.constexpr(math.sqrt(0.5)), tl.constexpr(math.sqrt(8 / math.pi))
+KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
+
+
+class Shaping(NamedTuple):
+    """The tensors that matmul/piece.py describes under this name."""
+
+    alpha: Any
+    beta: Any
+    limit: Any
+    gate_factor: Any
+    out_factor: Any
 
 
 @triton.jit
-def weight_rows(first_column, width, FEATURES: tl.constexpr, IS_GATED: tl.constexpr):
+def weight_rows(first_column, width, FEATURES: tl.constexpr, PAIRING: tl.constexpr):
     """The rows of the weight for a tile of an output of that width, and which exist. Gates come before their values."""
     feature = tl.arange(0, FEATURES)
-    if IS_GATED:
-        column = first_column + feature % (FEATURES // 2)
-        rows = feature // (FEATURES // 2) * width + column
-    else:
+    if PAIRING == "":
         column = first_column + feature
         rows = column
+    else:
+        column, is_up = first_column + feature % (FEATURES // 2), feature // (FEATURES // 2)
+        if PAIRING == "gate_first":
+            rows = column + is_up * width
+        elif PAIRING == "up_first":
+            rows = column + (1 - is_up) * width
+        else:
+            RUN: tl.constexpr = 32 if PAIRING == "up_32" else 1
+            rows = column + (column // RUN + 1 - is_up) * RUN
     return rows, column < width
+
+
+@triton.jit
+def _own_or_only(numbers, index):
+    return tl.load(at(numbers, (tl.minimum(index, numbers.shape[0] - 1),)))
 
 
 @triton.jit
@@ -30,7 +53,7 @@ def scale_and_shift(sums, x_factor, w_factor, bias, group, weight, rows, exists)
         place = tl.minimum(weight, w_factor.shape[0] - 1), tl.minimum(rows, w_factor.shape[1] - 1)
         sums *= tl.load(at(w_factor, place), exists, 0.0)[:, None]
     if x_factor is not None:
-        sums *= tl.load(at(x_factor, (tl.minimum(group, x_factor.shape[0] - 1),)))
+        sums *= _own_or_only(x_factor, group)
     if bias is not None:
         if len(bias.shape) == 2:
             pointers = at(bias, (weight, rows))
@@ -41,18 +64,39 @@ def scale_and_shift(sums, x_factor, w_factor, bias, group, weight, rows, exists)
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
-    if ACTIVATION == "gelu":
+def _curve(x, alpha, weight, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "relu2":
+        x = tl.maximum(x, 0.0, KEEP_NAN)
+        share = x
+    elif ACTIVATION == "gelu":
         share = 0.5 + 0.5 * tl.erf(x * ROOT_HALF)
     elif ACTIVATION == "gelu_tanh":
         share = tl.sigmoid(x * TANH_SLOPE * (1 + 0.044715 * x * x))
+    elif alpha is not None:
+        share = tl.sigmoid(x * _own_or_only(alpha, weight))
     else:
         share = tl.sigmoid(x)
     return x * share
 
 
 @triton.jit
-def apply_gates(sums, ACTIVATION: tl.constexpr):
-    """Half as many rows, from those that `weight_rows` chose."""
-    gate, value = sums.reshape(2, sums.shape[0] // 2, sums.shape[1]).permute(1, 2, 0).split()
-    return activate(gate, ACTIVATION) * value
+def activate(y, shaping, weight, ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr):
+    """If it is gated, this gives half as many rows, from those that `weight_rows` chose."""
+    if IS_GATED:
+        y, up = y.reshape(2, y.shape[0] // 2, y.shape[1]).permute(1, 2, 0).split()
+    if ACTIVATION != "":
+        if shaping.limit is not None:
+            limit = _own_or_only(shaping.limit, weight)
+            y = tl.minimum(y, limit, KEEP_NAN)
+        if shaping.gate_factor is not None:
+            y *= _own_or_only(shaping.gate_factor, weight)
+        y = _curve(y, shaping.alpha, weight, ACTIVATION)
+    if IS_GATED:
+        if shaping.limit is not None:
+            up = tl.clamp(up, -limit, limit, KEEP_NAN)
+        if shaping.beta is not None:
+            up += _own_or_only(shaping.beta, weight)
+        y *= up
+    if shaping.out_factor is not None:
+        y *= _own_or_only(shaping.out_factor, weight)
+    return y

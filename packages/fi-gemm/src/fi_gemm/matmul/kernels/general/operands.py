@@ -28,9 +28,13 @@ def in_matrix(tensor, matrix, indices):
 
 
 @triton.jit
-def shuffle(rows):
-    """Where `fi_core.formats.shuffled_rows` puts each row."""
-    return (rows & -32) | (rows & 3) << 3 | (rows >> 2 & 7)
+def stored_rows(rows, ORDER: tl.constexpr):
+    """Where each row lies after `fi_core.formats.shuffled_rows`, if the order is a shuffle."""
+    if ORDER == "shuffled":
+        rows = (rows & -32) | (rows & 3) << 3 | (rows >> 2 & 7)
+    elif ORDER == "shuffled_64":
+        rows = (rows & -16) | (rows & 1) << 3 | (rows >> 1 & 7)
+    return rows
 
 
 @triton.jit

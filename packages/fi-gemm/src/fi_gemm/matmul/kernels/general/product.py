@@ -8,15 +8,15 @@ import triton.language as tl
 
 from fi_core.kernels import parts
 from fi_core.kernels.formats import widen
-from fi_core.kernels.parts import wait_for_inputs
-from fi_gemm.matmul.kernels.general.epilogue import apply_gates, scale_and_shift, weight_rows
+from fi_core.kernels.parts import at, wait_for_inputs
+from fi_gemm.matmul.kernels.general.epilogue import Shaping, activate, scale_and_shift, weight_rows
 from fi_gemm.matmul.kernels.general.operands import (
     Operand,
     in_matrix,
     load_block_scales,
     load_data,
     load_weights,
-    shuffle,
+    stored_rows,
 )
 from fi_gemm.matmul.kernels.general.tiles import count_tiles, place_block, read_tile
 
@@ -60,12 +60,12 @@ def sum_products(
 
 @triton.jit
 def product(
-    x, w, out, x_scales, w_scales, x_factor, w_factor, bias, tiles,
+    x, w, out, x_scales, w_scales, x_factor, w_factor, bias, row_ids, alpha, beta, limit, gate_factor, out_factor, tiles,
     X_FORMAT: tl.constexpr, W_FORMAT: tl.constexpr, W_LAYOUT: tl.constexpr, W_ORDER: tl.constexpr,
-    ACTIVATION: tl.constexpr, IS_TRANSPOSED: tl.constexpr, IS_BLOCKED: tl.constexpr, DEPTH_STEP: tl.constexpr,
-    WIDTH_STEP: tl.constexpr, ROWS: tl.constexpr, FEATURES: tl.constexpr, DEPTH: tl.constexpr,
+    ACTIVATION: tl.constexpr, PAIRING: tl.constexpr, IS_TRANSPOSED: tl.constexpr, IS_BLOCKED: tl.constexpr,
+    DEPTH_STEP: tl.constexpr, WIDTH_STEP: tl.constexpr, ROWS: tl.constexpr, FEATURES: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    IS_GATED: tl.constexpr = ACTIVATION != ""
+    IS_GATED: tl.constexpr = PAIRING != ""
     COLUMNS: tl.constexpr = FEATURES // 2 if IS_GATED else FEATURES
     # Rounding changes neither size. It tells the compiler what divides them.
     depth = x.shape[len(x.shape) - 1] // DEPTH_STEP * DEPTH_STEP
@@ -78,17 +78,17 @@ def product(
     tile = read_tile(tiles, index, out, ROWS)
     rows, has_row = tile.first_row + tl.arange(0, ROWS), tl.arange(0, ROWS) < tile.rows
     weight, has_failed = tl.maximum(tile.weight, 0), tile.weight < 0
-    features, has_feature = weight_rows(column_tile * COLUMNS, tl.where(has_failed, 0, width), FEATURES, IS_GATED)
-    if W_ORDER == "shuffled":
-        features = shuffle(features)
+    features, has_feature = weight_rows(column_tile * COLUMNS, tl.where(has_failed, 0, width), FEATURES, PAIRING)
+    features, x_rows = stored_rows(features, W_ORDER), rows
+    if row_ids is not None:
+        x_rows = tl.load(at(row_ids, (rows,)), has_row, 0)
 
     sums = sum_products(
-        Operand(x, x_scales, tile.group, rows, has_row), Operand(w, w_scales, weight, features, has_feature), depth,
+        Operand(x, x_scales, tile.group, x_rows, has_row), Operand(w, w_scales, weight, features, has_feature), depth,
         2 * width if IS_GATED else width, X_FORMAT, W_FORMAT, W_LAYOUT, W_ORDER, IS_TRANSPOSED, IS_BLOCKED, DEPTH,
     )  # fmt: skip
     results = scale_and_shift(sums, x_factor, w_factor, bias, tile.group, weight, features, has_feature)
-    if IS_GATED:
-        results = apply_gates(results, ACTIVATION)
+    results = activate(results, Shaping(alpha, beta, limit, gate_factor, out_factor), weight, ACTIVATION, IS_GATED)
     results = tl.where(has_failed, float("nan"), results)
     columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     tl.store(in_matrix(out, tile.group, (rows[None, :], columns)), results, has_row[None, :] & (columns < width))
