@@ -13,10 +13,11 @@ from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div
 from fi_gemm.matmul import general, schedule
 from fi_gemm.matmul.kernels.tiling import Tiling
-from fi_gemm.matmul.piece import Piece, most_tiles
+from fi_gemm.matmul.piece import GATED, Piece, Shaping, most_tiles
 
 _MOST_TILES = 1 << 21  # that the kernel's quick division can count
 _SCALE_BYTES = {None: 0, "fp8": 0, "mxfp4": 8, "nvfp4": 16}  # for each 128 bytes of a row; other formats have 4
+_UNSHAPED = Shaping()
 
 
 class _Form(NamedTuple):
@@ -31,13 +32,17 @@ class _Form(NamedTuple):
     has_x_factor: bool
     has_w_factor: bool
     bias: torch.dtype | None
+    shaping: tuple[bool, ...] | None
     grouping: str | None  # of a product whose tiles are listed
+    is_gathered: bool
+    pairing: str
     x_format: str | None
     w_format: str | None
     w_layout: str | None
     w_order: str | None
     activation: str | None
     is_constant: bool
+    batch_invariant: bool
 
     @property
     def is_grouped(self) -> bool:
@@ -47,91 +52,118 @@ class _Form(NamedTuple):
     def is_blocked(self) -> bool:
         return self.w_rank == 3 + self.is_grouped
 
+    @property
+    def is_gated(self) -> bool:
+        return self.activation in GATED
+
+    def serves(self, columns: int, depth: int) -> bool:
+        if self.x is torch.float16 and self.w_format in ("mxfp4", "mxfp8"):  # their range is too wide for fp16
+            return False
+        if self.is_gated and (columns % 8 or (self.pairing == "up_32" and self.is_blocked)):
+            return False
+        return depth > 0 and not (self.is_gathered and depth * self.x.itemsize % 16)
+
     def operands(self, columns: int) -> schedule.Operands:
-        w_format, is_gated = self.w_format, self.activation is not None
+        w_format = self.w_format
         return schedule.Operands(
             8 * self.x.itemsize,
             4 if w_format in FP4_FORMATS else 8 * self.w.itemsize,
             _SCALE_BYTES.get(self.x_format, 4),
             _SCALE_BYTES.get(w_format, 4),
             promotes=self.x_format is not None or w_format in ("fp8_1x128", "fp8_128x128"),
-            may_unswap=w_format == "fp8" or (w_format == "fp8_128x128" and not (is_gated and columns % 64)),
-            stores_words=self.out.itemsize == 2 and columns % 8 == 0 and self.w_order != "shuffled",
+            may_unswap=w_format == "fp8" or (w_format == "fp8_128x128" and not (self.is_gated and columns % 64)),
+            is_out_wide=self.out.itemsize == 2 and columns % 8 == 0,
+            is_gathered=self.is_gathered,
         )
 
 
+class _Launch(NamedTuple):
+    spec: Spec
+    grid: Grid
+    tile_rows: int
+
+
 @functools.cache
-def _spec(form: _Form, tiling: Tiling, stores_words: bool) -> Spec:
+def _spec(form: _Form, tiling: Tiling, is_out_wide: bool) -> Spec:
     def loose(dtype: torch.dtype | None, rank: int | None) -> Argument:
         return view(dtype, *[None] * rank, aligned=False) if dtype and rank else None
 
+    shaping = zip(Shaping._fields, form.shaping or _UNSHAPED, strict=True)
     arguments: dict[str, Argument] = dict(
         x=view(form.x, *[None] * form.x_rank),
         w=view(form.w, *[None] * form.w_rank),
-        out=view(form.out, *[None] * form.x_rank, aligned=stores_words),
+        out=view(form.out, *[None] * form.x_rank, aligned=is_out_wide),
         x_scales=loose(torch.float32, form.x_rank if "128" in (form.x_format or "") else None),
         w_scales=loose(torch.float32 if "128" in (form.w_format or "") else torch.uint8, form.w_scales_rank),
         x_factor=loose(torch.float32, form.has_x_factor),
         w_factor=loose(torch.float32, 2 * form.has_w_factor),
         bias=loose(form.bias, 1 + form.is_grouped),
+        **{name: loose(torch.float32, is_given is True) for name, is_given in shaping},
         tile_list=view(torch.int32, None, 4) if form.grouping else None,
+        row_ids=loose(torch.int32, form.is_gathered),
     )
     names = "x_format", "w_format", "w_layout", "w_order", "activation"
     constants: dict[str, int | str] = {name: getattr(form, name) or "" for name in names}
-    constants |= dict(is_blocked=form.is_blocked, starts_early=form.is_constant and not form.grouping)
-    constants |= dict(stores_words=stores_words, **tiling._asdict())
+    constants |= dict(pairing=form.pairing if form.is_gated else "", is_blocked=form.is_blocked)
+    constants |= dict(starts_early=form.is_constant and not form.grouping, is_out_wide=is_out_wide, **tiling._asdict())
     return Spec("fi_gemm.matmul.kernels.hopper.kernel:Product", 90, arguments, constants, compiler="cute")
 
 
 @functools.lru_cache(4096)
-def _launch_for(
-    card: Card, x_shape: torch.Size, columns: int, groups: int, batch_invariant: bool, *kinds: Any
-) -> tuple[Spec, Grid, int] | None:
-    """The kernel, its grid and the rows of its tile. None if only the general kernel can do this."""
-    form, (rows, depth) = _Form(*kinds), x_shape[-2:]
-    if form.activation and (columns % 8 or form.is_blocked):
+def _schedule(
+    card: Card, out_shape: torch.Size, depth: int, groups: int, likely_rows: int, tile_rows: int, *kinds: Any
+) -> _Launch | None:
+    form, (rows, columns) = _Form(*kinds), out_shape[-2:]
+    if not form.serves(columns, depth):
         return None
-    if not depth or (form.x is torch.float16 and form.w_format in ("mxfp4", "mxfp8")):  # too wide a range for fp16
+    operands, width = form.operands(columns), columns << form.is_gated
+    sizes = schedule.Sizes(groups, likely_rows or out_shape[:-1].numel(), width, depth, form.grouping, tile_rows)
+    way = (schedule.choose_invariant if form.batch_invariant else schedule.choose)(card, operands, sizes)
+    if way is None:
         return None
-    operands, width = form.operands(columns), columns * (2 if form.activation else 1)
-    sizes = schedule.Sizes(groups, x_shape[:-1].numel(), width, depth, form.grouping or "even")
-    if batch_invariant:
-        tiling, parts = schedule.invariant_tiling(card, operands), 1
-    else:
-        tiling, parts = schedule.choose(card, operands, sizes)
+    tiling, parts = way
     down = most_tiles(rows, groups, form.grouping == "ragged", tiling.tokens)
     clusters = down * ceil_div(width, tiling.features * tiling.sharers)
     if clusters >= _MOST_TILES:
         return None
     if tiling.is_persistent:
         clusters, parts = min(clusters, card.sm_count // tiling.sharers), tiling.sharers
-    return _spec(form, tiling, operands.stores_words), (clusters, parts, 1), tiling.tokens
+    return _Launch(_spec(form, tiling, operands.is_out_wide), (clusters, parts, 1), tiling.tokens)
 
 
-def _holds_words(scales: Tensor) -> bool:
+def _launch_for(card: Card, piece: Piece) -> _Launch | None:
+    x, w, out, _, w_scales, x_factor, w_factor, bias, indptr, counts, weight_ids = piece[:11]
+    grouping = "masked" if counts is not None else None if weight_ids is None else "even"
+    return _schedule(
+        card, out.shape, x.shape[-1], piece.groups, 0 if piece.tiles is None else piece.all_rows, piece.tile_rows,
+        x.dtype, w.dtype, out.dtype, x.ndim, w.ndim, None if w_scales is None else w_scales.ndim,
+        x_factor is not None, w_factor is not None, None if bias is None else bias.dtype,
+        None if piece.shaping is Piece._field_defaults["shaping"] else tuple(x is not None for x in piece.shaping),
+        grouping if indptr is None and piece.tiles is None else "ragged", piece.row_ids is not None, piece.pairing,
+        *piece[11:18],
+    )  # fmt: skip
+
+
+def _can_read(piece: Piece) -> bool:
+    """Whether the weight's strides suit the kernel, beyond the alignment that launching it tests."""
+    w, scales = piece.w, piece.w_scales
+    if w.stride(-1) != 1 or ((w.ndim == 4 or piece.pairing == "up_32") and not w.is_contiguous()):
+        return False
+    if scales is None or scales.itemsize == 4:
+        return True
     *outer, inner = scales.stride()
-    return scales.itemsize == 4 or (inner == 1 and not any(n % 4 for n in (scales.data_ptr(), *outer)))
+    return inner == 1 and not any(size % 4 for size in (scales.data_ptr(), *outer))
 
 
 def choose_tile_rows(gpu: Gpu, piece: Piece) -> int | None:
-    return None
+    launch = _launch_for(gpu.card, piece)
+    return launch.tile_rows if launch and _can_read(piece) and gpu.has(launch.spec) else None
 
 
 def multiply(gpu: Gpu, piece: Piece) -> bool:
     """Returns False, having written nothing, if the product needs the general kernel."""
-    x, w, out, x_scales, w_scales, x_factor, w_factor, bias, indptr, counts, weight_ids, *kinds, invariant = piece[:18]
-    if piece.tiles is not None:
+    launch = _launch_for(gpu.card, piece)
+    if launch is None or not (piece.w_constant or _can_read(piece)) or piece.out.stride(-1) != 1 or not piece.w.numel():
         return False
-    if not piece.w_constant and (w.stride(-1) != 1 or (w_scales is not None and not _holds_words(w_scales))):
-        return False
-    grouping = "ragged" if indptr is not None else "masked" if counts is not None else None
-    launch = _launch_for(
-        gpu.card, x.shape, out.shape[-1], piece.groups, invariant, x.dtype, w.dtype, out.dtype, x.ndim, w.ndim,
-        None if w_scales is None else w_scales.ndim, x_factor is not None, w_factor is not None,
-        None if bias is None else bias.dtype, grouping or (None if weight_ids is None else "even"), *kinds,
-    )  # fmt: skip
-    if launch is None or out.stride(-1) != 1 or not w.numel():
-        return False
-    spec, grid, tile_rows = launch
-    tiles = general.plan(gpu, piece, tile_rows)
-    return gpu.try_launch(spec, grid, x, w, out, x_scales, w_scales, x_factor, w_factor, bias, tiles)
+    tiles = general.plan(gpu, piece, launch.tile_rows)
+    return gpu.try_launch(launch.spec, launch.grid, *piece[:8], *piece.shaping, tiles, piece.row_ids)

@@ -22,7 +22,8 @@ class Operands(NamedTuple):
     w_scale_bytes: int
     promotes: bool
     may_unswap: bool  # all the weights in a tile, or all its gates and all their values, share their scales
-    stores_words: bool
+    is_out_wide: bool
+    is_gathered: bool
 
 
 class Sizes(NamedTuple):
@@ -30,14 +31,15 @@ class Sizes(NamedTuple):
     rows: int  # in all groups together
     width: int  # rows of a weight
     depth: int
-    grouping: str  # "even", "ragged" or "masked"
+    grouping: str | None  # "ragged" or "masked", if only the device knows the groups' sizes
+    tile_rows: int = 0  # if they are already chosen
 
     def tiles_down(self, tokens: int) -> float:
         """As many as are likely, where only the device knows."""
         if self.grouping != "ragged":
             return self.groups * ceil_div(self.rows // self.groups, tokens)
         used = min(self.groups, self.rows)
-        return max(used, self.rows / tokens + 0.6 * used)
+        return max(used, self.rows / tokens + P[16] * used)
 
 
 def _tiling(card: Card, operands: Operands, tokens: int, features: int, residents: int, sharers: int = 0) -> Tiling:
@@ -65,46 +67,68 @@ def tilings(card: Card, operands: Operands) -> list[Tiling]:
     widths = (64, 128) if operands.w_bits == operands.x_bits else (128,)
     shapes: list[tuple[int, ...]] = [(tokens, features, 1) for tokens in (8, 16, 32, 64, 128) for features in widths]
     shapes += [(tokens, 128, 2) for tokens in (8, 16, 32)]
-    if operands.stores_words:
-        shapes += [(64, 128, 1, 2), (128, 128, 1, 1), (128, 128, 1, 2), (128, widths[0], 1, 1)]
+    if operands.is_out_wide:
+        sharers = 1 if operands.is_gathered else 2
+        shapes += [(64, 128, 1, sharers), (128, 128, 1, sharers), (128, widths[0], 1, 1)]
         if not operands.promotes or (operands.x_bits == 8 and operands.may_unswap):
-            shapes.append((256, 128, 1, 2))
+            shapes.append((256, 128, 1, sharers))
     return [_tiling(card, operands, *shape) for shape in dict.fromkeys(shapes)]
 
 
-def invariant_tiling(card: Card, operands: Operands) -> Tiling:
-    return _tiling(card, operands, 64, 128, 1)
-
-
 def _blocks_at_once(card: Card, tiling: Tiling, parts: int) -> int:
-    """A cluster lies within one GPC of about 16 SMs, and some GPCs have fewer."""
-    return tiling.residents * (card.sm_count if parts <= 2 else card.sm_count * 7 // 8 // parts * parts)
+    """A cluster lies within one GPC of about 16 SMs, and a few SMs take only small clusters."""
+    gpcs, rest = divmod(card.sm_count - 12, 16)
+    clusters = sum(sms * tiling.residents // parts for sms in [16] * gpcs + [rest])
+    return tiling.residents * card.sm_count if parts <= 2 else max(clusters * parts, 1)
+
+
+P = [75, 16, 6, 38, 1.6, 30, 8, 400, 1000, 0.88, 1.12, 1.2, 4, 1.06, 700, 1.15, 0.55]
 
 
 def _nanoseconds(card: Card, operands: Operands, sizes: Sizes, tiling: Tiling, parts: int) -> float:
-    tokens, features = tiling.tokens, tiling.features
-    blocks = sizes.tiles_down(tokens) * ceil_div(sizes.width, features * tiling.sharers) * tiling.sharers * parts
+    tokens, features, widens = tiling.tokens, tiling.features, operands.w_bits < operands.x_bits
+    down = sizes.tiles_down(tokens)
+    blocks = down * ceil_div(sizes.width, features * tiling.sharers) * tiling.sharers * parts
     step = 1024 * tiling.w_boxes // operands.w_bits
     depth = ceil_div(ceil_div(sizes.depth, step), parts) * step
-    arriving = depth * (tokens * operands.x_bits + features * operands.w_bits) / 8 / 80
-    clocks = max(tokens / 2, 16) if operands.w_bits == operands.x_bits else max(tokens / 2 + 6, tokens / 4 + 40)
-    multiplying = features / 64 * depth * operands.x_bits / 256 * clocks / 1.55
-    leaving = tokens * features / (30 if tiling.is_persistent else 8) + 500 * (parts > 1)
+    filled = sizes.rows / down if sizes.grouping else min(sizes.rows // sizes.groups, tokens)
+    loaded, multiplied = (min(filled + unit / 2, tokens) for unit in (tiling.slice_rows, tiling.least_tokens(widens)))
+    multiplied = max(multiplied, tiling.least_tokens(widens))
+
+    arriving = depth * (loaded * operands.x_bits + features * operands.w_bits) / 8 / P[0]
+    if blocks > card.sm_count and tiling.sharers == 1 and tokens >= 64:
+        arriving *= P[10]
+    clocks = max(multiplied / 2 + P[2], multiplied / 4 + P[3]) if widens else max(multiplied / 2, P[1])
+    if operands.promotes:
+        clocks *= P[11] * (P[15] if tiling.is_swapped else 1)
+    multiplying = features / 64 * depth * operands.x_bits / 256 * clocks / P[4]
+    leaving = multiplied * features / (P[5] if tiling.is_persistent else P[6]) + P[7] * (parts > 1)
+    starting = P[14] if tiling.is_persistent else P[8]
     waves = math.ceil(blocks / _blocks_at_once(card, tiling, parts))
-    busiest = max(math.ceil(blocks / card.sm_count), waves) * max(arriving, multiplying)
+    turns = max(math.ceil(blocks / card.sm_count), waves)
+    working = turns * max(arriving, multiplying) * (P[9] if tiling.residents > 1 and turns > 1 else 1)
+    working += (waves - 1) * (leaving + starting)
     streaming = min(sizes.groups, sizes.rows) * sizes.width * sizes.depth * operands.w_bits / 8 / 3000
-    return math.hypot(busiest + (waves - 1) * (leaving + 1000), streaming) + leaving
+    if tiling.residents > 1 and turns == 1:
+        streaming *= P[13]
+    return (working ** P[12] + streaming ** P[12]) ** (1 / P[12]) + leaving
 
 
 def ways(card: Card, operands: Operands, sizes: Sizes) -> Iterator[tuple[Tiling, int]]:
     """The tilings that suit these sizes, each with the parts into which it could split K."""
     most_rows = sizes.rows if sizes.grouping == "ragged" else sizes.rows // sizes.groups
+    most_rows = min(max(2 * most_rows - 1, 8), 128 if sizes.grouping == "masked" else 256)
     for tiling in tilings(card, operands):
-        if tiling.tokens < max(2 * most_rows, 9) and (tiling.tokens <= 128 or sizes.grouping != "masked"):
+        if tiling.tokens == sizes.tile_rows if sizes.tile_rows else tiling.tokens <= most_rows:
             steps = ceil_div(sizes.depth * operands.w_bits, 1024 * tiling.w_boxes)
             for parts in range(1 if tiling.is_persistent else min(steps, _MOST_PARTS)):
                 yield tiling, parts + 1
 
 
-def choose(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int]:
-    return min(ways(card, operands, sizes), key=lambda way: _nanoseconds(card, operands, sizes, *way))
+def choose(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int] | None:
+    return min(ways(card, operands, sizes), key=lambda way: _nanoseconds(card, operands, sizes, *way), default=None)
+
+
+def choose_invariant(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int] | None:
+    """The same for any sizes."""
+    return (_tiling(card, operands, 64, 128, 1), 1) if sizes.tile_rows in (0, 64) else None

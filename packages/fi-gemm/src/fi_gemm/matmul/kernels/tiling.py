@@ -19,3 +19,15 @@ class Tiling(NamedTuple):
     @property
     def is_persistent(self) -> bool:
         return self.parcels > 0
+
+    @property
+    def slice_rows(self) -> int:
+        """A tile that is not full is loaded in as few slices as hold its rows."""
+        return max(self.tokens // 4, min(self.tokens, 32))
+
+    def least_tokens(self, widens: bool) -> int:
+        """A tile's rows are multiplied in multiples of this."""
+        if not self.is_persistent:
+            return self.tokens
+        # With more than two widths of product beside widened weights, the assembler runs them one at a time.
+        return max(self.tokens // 2, 64) if widens else 64 if self.is_swapped else 64 * self.teams

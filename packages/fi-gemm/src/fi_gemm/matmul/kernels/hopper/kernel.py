@@ -17,9 +17,11 @@ from cutlass.experimental.primitives import prefetch_tensormap
 from cutlass.memory import SmemAllocator
 
 from fi_core.kernels.cute_parts import ROW_BYTES, in_units, make_ring, meet_cluster, row_map
-from fi_gemm.matmul.kernels.hopper.load import LoadRows, LoadWeights, weight_map
+from fi_gemm.matmul.kernels.hopper.finish import Finish, Terms
+from fi_gemm.matmul.kernels.hopper.load import GatherRows, LoadRows, LoadWeights, rows_map
 from fi_gemm.matmul.kernels.hopper.multiply import Multiply
-from fi_gemm.matmul.kernels.hopper.store import PARCEL, Finish, SendParcels, SumParts
+from fi_gemm.matmul.kernels.hopper.order import RowOrder
+from fi_gemm.matmul.kernels.hopper.store import PARCEL, SendParcels, SumParts
 from fi_gemm.matmul.kernels.hopper.tiles import Tiles
 from fi_gemm.matmul.kernels.tiling import Tiling
 
@@ -43,30 +45,32 @@ class Buffer(NamedTuple):
 
 class Product:
     def __init__(
-        self, x_format, w_format, w_layout, w_order, activation, is_blocked, starts_early, stores_words, **tiling
-    ):
+        self, x_format, w_format, w_layout, w_order, activation, pairing, is_blocked, starts_early, is_out_wide,
+        **tiling,
+    ):  # fmt: skip
+        """`pairing` is empty unless the activation is gated. A wide output has 16-bit values in whole 16 bytes."""
         self.x_format, self.w_format, self.w_layout, self.w_order = x_format, w_format, w_layout, w_order
-        self.activation, self.is_blocked, self.starts_early = activation, is_blocked, starts_early
-        self.stores_words, self.tiling = stores_words, Tiling(**tiling)
+        self.activation, self.pairing, self.is_blocked = activation, pairing, is_blocked
+        self.starts_early, self.is_out_wide, self.tiling = starts_early, is_out_wide, Tiling(**tiling)
         self.warps = 4 * self.tiling.teams  # that multiply
+        self.copiers = 2 if self.tiling.tokens >= 64 else 1  # warps that gather x, if it is gathered
         self.block_size = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}.get(w_format, 128)
         self.byte_holds = 2 if w_format.endswith("fp4") else 1
-        self.parcel_columns = PARCEL // 2 if activation else PARCEL
 
     @cute.jit
     def __call__(
         self, clusters: Int32, cluster_size: Int32, grid_z: Int32, x, w, out, x_scales, w_scales, x_factor, w_factor,
-        bias, tile_list, stream,
+        bias, alpha, beta, limit, gate_factor, out_factor, tile_list, row_ids, stream,
     ):  # fmt: skip
-        tiling = self.tiling
-        self.w_dtype = w.element_type
-        out_map = x_map = row_map(x, in_units(x)[-1], tiling.tokens // tiling.sharers)
+        tiling, loaders = self.tiling, 2 if const_expr(row_ids is None) else 1 + self.copiers
+        out_map = w_map = RowOrder(self, w.shape, out.shape[-1]).descriptor(w)
         if const_expr(tiling.is_persistent):
-            out_map = row_map(out, in_units(out)[-1], PARCEL, 2 * self.parcel_columns)
-        maps = x_map, weight_map(self, w), out_map
-        self.kernel(*maps, x, out, x_scales, w_scales, x_factor, w_factor, bias, tile_list).launch(
+            out_map, loaders = row_map(out, in_units(out)[-1], PARCEL, ROW_BYTES >> bool(self.pairing)), 4
+        maps = rows_map(self, x) if const_expr(row_ids is None) else w_map, w_map, out_map
+        terms = Terms(x_factor, w_factor, bias, alpha, beta, limit, gate_factor, out_factor)
+        self.kernel(*maps, x, w, out, x_scales, w_scales, terms, tile_list, row_ids).launch(
             grid=(clusters * cluster_size, 1, 1),
-            block=(32 * self.warps + (128 if tiling.is_persistent else 64), 1, 1),
+            block=(32 * (self.warps + loaders), 1, 1),
             cluster=(cluster_size, 1, 1),
             min_blocks_per_mp=tiling.residents,
             preferred_smem_carveout=100,
@@ -74,7 +78,7 @@ class Product:
             use_pdl=True,
         )
 
-    def allocate(self, x_dtype, has_x_scales, has_w_scales):
+    def allocate(self, x_dtype, w_dtype, has_x_scales, has_w_scales):
         tiling, allocator = self.tiling, SmemAllocator()
 
         def boxes(dtype, rows, count):
@@ -85,7 +89,7 @@ class Product:
         def scales(*shape):
             return allocator.allocate_tensor(Int32, cute.make_layout(shape), 16)
 
-        w_boxes = boxes(self.w_dtype, tiling.features, tiling.w_stages * tiling.w_boxes)
+        w_boxes = boxes(w_dtype, tiling.features, tiling.w_stages * tiling.w_boxes)
         x_boxes = boxes(x_dtype, tiling.tokens, tiling.x_stages * tiling.x_boxes)
         staging = boxes(cutlass.Uint8, PARCEL, tiling.teams * tiling.parcels) if tiling.is_persistent else None
         w_words = tiling.w_boxes * self.byte_holds * max(32 // self.block_size, 1)
@@ -103,14 +107,15 @@ class Product:
         x_map: cutlass.GridConstant[TensorMap],
         w_map: cutlass.GridConstant[TensorMap],
         out_map: cutlass.GridConstant[TensorMap],
-        x, out, x_scales, w_scales, x_factor, w_factor, bias, tile_list,
+        x, w, out, x_scales, w_scales, terms, tile_list, row_ids,
     ):  # fmt: skip
         tiling, warp = self.tiling, cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        x_buffer, w_buffer, staging, inbox = self.allocate(x.element_type, x_scales is not None, w_scales is not None)
+        is_gathered, kinds = row_ids is not None, (x.element_type, w.element_type)
+        x_buffer, w_buffer, staging, inbox = self.allocate(*kinds, x_scales is not None, w_scales is not None)
         if cute.arch.thread_idx()[0] == 0:
             for descriptor in (w_map, x_map, out_map):
                 prefetch_tensormap(descriptor.get_ptr())
-            x_buffer.ring.initialise(1, self.warps * tiling.sharers)
+            x_buffer.ring.initialise(self.copiers if is_gathered else 1, self.warps * tiling.sharers)
             w_buffer.ring.initialise(1, self.warps)
             inbox.initialise(1, 1)
             cute.arch.mbarrier_init_fence()
@@ -118,24 +123,27 @@ class Product:
         if const_expr(tiling.sharers > 1):
             meet_cluster()
 
-        tiles = Tiles(self, x, out, tile_list)
+        tiles = Tiles(self, x, w, out, tile_list)
         if warp >= self.warps:
             if const_expr(tiling.is_persistent):
                 cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
             if warp == self.warps:
                 LoadWeights(self, tiles, w_buffer, w_map, w_scales).run(not self.starts_early)
+            elif const_expr(is_gathered):
+                if warp <= self.warps + self.copiers:
+                    GatherRows(self, tiles, x_buffer, x, x_scales, row_ids, warp - self.warps - 1).run()
             elif warp == self.warps + 1:
                 LoadRows(self, tiles, x_buffer, x_map, x, x_scales).run()
             cute.arch.inline_ptx("cp.async.wait_all;")
         else:
             if const_expr(tiling.is_persistent):
                 cute.arch.setmaxregister_increase(self.team_registers())
-            finish = Finish(self, tiles, x_factor, w_factor, bias)
+            finish = Finish(self, tiles, terms)
             if const_expr(tiling.is_persistent):
                 store = SendParcels(self, finish, warp, out, out_map, staging)
             else:
                 store = SumParts(self, finish, warp, out, w_buffer.boxes, inbox)
-            Multiply(self, tiles, warp, x_buffer, w_buffer, store).run()
+            Multiply(self, tiles, warp, x_buffer, w_buffer, store, is_gathered).run()
             cute.arch.cp_async_bulk_wait_group(0, read=True)
             if const_expr(tiling.sharers > 1):
                 meet_cluster()  # the other block may still signal this one

@@ -4,36 +4,25 @@ Data comes through the copy engine. Scales come a word at a time, which serves a
 """
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, Int64, Uint32, const_expr, cute
 
 from fi_core.kernels.cute_parts import (
     ROW_BYTES,
     ceil_div,
+    copy_or_zero,
     copy_word,
     hold_for_copies,
     in_units,
     load_box,
     read_once_policy,
-    row_coordinates,
     tensor_map,
 )
 from fi_gemm.matmul.kernels.hopper.tiles import Worker
 
 
-def weight_map(config, w):
-    """A descriptor whose last axis picks the weight, if there are several."""
-    sizes, strides, features = list(w.shape[::-1]), in_units(w)[::-1], config.tiling.features
-    box = [8 * ROW_BYTES // w.element_type.width, features]
-    if config.activation:
-        half, row = sizes[1] // 2, strides[0]
-        sizes[1:2], strides[:1], box[1:] = [8, 2, half // 8], [row, half * row, 8 * row], [8, 2, features // 16]
-    return tensor_map(w, sizes, strides, box + [1] * (len(sizes) - len(box)))
-
-
-def offset_of(tensor, tile, row):
-    """Of a row of x or of the output, in the copy engine's units."""
-    *groups, rows = in_units(tensor)
-    return sum((tile.group * stride for stride in groups), Int64(tile.first_row + row) * rows)
+def rows_map(config, x):
+    box = [8 * ROW_BYTES // x.element_type.width, config.tiling.slice_rows, 1]
+    return tensor_map(x, x.shape[::-1], in_units(x)[::-1], box[: len(x.shape)])
 
 
 class Scales:
@@ -58,15 +47,15 @@ class Scales:
             start += Int64(row >> self.row_shift) * tensor.stride[-2]
         return tensor.iterator.toint() + start * self.size
 
-    def copy(self, target, addresses, first_word):
+    def copy(self, target, first_rows, addresses, first_word):
         """Scales past the end of a row become zero, whatever the padding holds."""
         rows, words = target.shape
         start = Int32(target.iterator.toint()) + 4 * (cute.arch.lane_idx() & rows - 1)
         for word in range(words):
             size = cutlass.max(cutlass.min(self.blocks * self.size - 4 * (first_word + word), 4), 0)
             offset = Int64(first_word + word) * self.word_stride
-            for index, address in enumerate(addresses):
-                copy_word(start + 4 * (word * rows + 32 * index), address + offset, size)
+            for first, address in zip(first_rows, addresses, strict=True):
+                copy_word(start + 4 * (word * rows + first), address + offset, size)
 
 
 class Load(Worker):
@@ -78,8 +67,12 @@ class Load(Worker):
     def scale_addresses(self, tile):
         if self.scales is None:
             return ()
-        rows, lane = self.buffer.scales.shape[0], cute.arch.lane_idx()
-        return tuple(self.scale_address(tile, first + (lane & rows - 1)) for first in range(0, rows, 32))
+        within = cute.arch.lane_idx() & self.buffer.scales.shape[0] - 1
+        return tuple(self.scale_address(tile, first + within) for first in self.scale_rows())
+
+    def scale_rows(self):
+        """The first of each 32 rows whose scales this warp copies."""
+        return range(0, self.buffer.scales.shape[0], 32)
 
     def destination(self, step, box, row=0):
         start = (self.buffer.box(step, box) * self.rows + row) * self.box_columns
@@ -87,23 +80,25 @@ class Load(Worker):
 
     @cute.jit
     def work(self, tile, done):
-        addresses, place = self.scale_addresses(tile), self.locate(tile)
+        addresses, offsets = self.scale_addresses(tile), self.row_offsets(tile)
         done, first = done * self.stages_per_step, self.tiles.first_step * self.stages_per_step
         for count in cutlass.range(self.tiles.steps * self.stages_per_step, unroll=1):
-            self.fill(done + count, first + count, place, addresses)
+            self.fill(tile, done + count, first + count, addresses, offsets)
 
-    def fill(self, step, position, place, addresses):
-        buffer, boxes = self.buffer, self.buffer.stage_boxes
+    def row_offsets(self, tile):
+        return ()
+
+    def fill(self, tile, step, position, addresses, offsets):
+        buffer = self.buffer
         buffer.ring.wait_empty(step)
-        with cute.arch.elect_one():
-            for box in range(boxes):
-                self.start_box(place, position * boxes + box, step, box)
+        rows = self.start_boxes(tile, step, position * buffer.stage_boxes, offsets)
         if self.scales is not None:
             target = buffer.scales[None, None, buffer.ring.stage(step)]
-            self.scales.copy(target, addresses, position * target.shape[1])
+            self.scales.copy(target, self.scale_rows(), addresses, position * target.shape[1])
+        if offsets or self.scales is not None:
             hold_for_copies(buffer.ring.full(step))
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(buffer.ring.full(step), boxes * self.rows * ROW_BYTES)
+            cute.arch.mbarrier_arrive_and_expect_tx(buffer.ring.full(step), buffer.stage_boxes * rows * ROW_BYTES)
 
 
 class LoadWeights(Load):
@@ -112,41 +107,87 @@ class LoadWeights(Load):
             blocks = ceil_div(tiles.depth, config.block_size)
             scales = Scales(scales, config.w_format, config.w_layout, tiles.columns << tiles.is_gated, blocks)
         super().__init__(tiles, buffer, descriptor, scales, 1)
-        self.config, self.is_grouped = config, tiles.tile_list is not None or not isinstance(tiles.groups, int)
         self.policy = None if config.tiling.is_persistent else read_once_policy()
 
     def scale_address(self, tile, row):
-        return self.scales.row_address(cutlass.max(tile.weight, 0), self.tiles.weight_row(tile, row))
+        return self.scales.row_address(cutlass.max(tile.weight, 0), self.tiles.order.weight_row(tile, row))
 
-    def locate(self, tile):
-        rows = (0, 0, tile.first_column >> 3) if self.config.activation else (tile.first_column,)
-        return rows, (cutlass.max(tile.weight, 0),) * self.is_grouped
-
-    def start_box(self, place, position, step, box):
-        rows, weight = place
-        within = (0, *rows, position) if self.config.is_blocked else (position * self.box_columns, *rows)
-        full = self.buffer.ring.full(step)
-        load_box(self.descriptor, (*within, *weight), self.destination(step, box), full, self.policy)
+    def start_boxes(self, tile, step, first, offsets):
+        """Returns the rows that the copy engine will bring."""
+        with cute.arch.elect_one():
+            for box in range(self.buffer.stage_boxes):
+                place = self.tiles.order.coordinates(tile, first + box, self.box_columns)
+                load_box(self.descriptor, place, self.destination(step, box), self.buffer.ring.full(step), self.policy)
+        return self.rows
 
 
 class LoadRows(Load):
-    """Each block that shares the tile loads its part of the rows for all."""
+    """The blocks that share a tile take turns to load a slice for all."""
 
     def __init__(self, config, tiles, buffer, descriptor, x, scales):
         if scales is not None:
             scales = Scales(scales, config.x_format, "", 0, ceil_div(tiles.depth, 128))
         super().__init__(tiles, buffer, descriptor, scales, tiles.x_stages_per_step)
-        self.x, self.sharers = x, config.tiling.sharers
-        self.own_rows = self.rows // self.sharers
-        self.first_row = tiles.rank * self.own_rows if self.sharers > 1 else 0
+        self.x, self.sharers, self.slice_rows = x, config.tiling.sharers, config.tiling.slice_rows
+
+    def x_row(self, tile, row):
+        return tile.first_row + cutlass.min(row, tile.rows - 1)
 
     def scale_address(self, tile, row):
-        return self.scales.row_address(tile.group, tile.first_row + cutlass.min(row, tile.rows - 1))
+        return self.scales.row_address(tile.group, self.x_row(tile, row))
 
-    def locate(self, tile):
-        rows = cutlass.max(cutlass.min(tile.rows - self.first_row, self.own_rows), 0)
-        return row_coordinates(offset_of(self.x, tile, self.first_row), in_units(self.x)[-1], rows, self.own_rows)
+    @cute.jit
+    def start_boxes(self, tile, step, first, offsets):
+        own = self.tiles.rank if const_expr(self.sharers > 1) else 0
+        for turn in cutlass.range_constexpr(0, self.rows // self.slice_rows, self.sharers):
+            row = (turn + own) * self.slice_rows
+            if row < tile.rows:
+                self.start_slice(tile, step, first, row)
+        return tile.rows + self.slice_rows - 1 & -self.slice_rows
 
-    def start_box(self, place, position, step, box):
-        destination, full = self.destination(step, box, self.first_row), self.buffer.ring.full(step)
-        load_box(self.descriptor, (position * self.box_columns, *place), destination, full, blocks=self.sharers)
+    def start_slice(self, tile, step, first, row):
+        with cute.arch.elect_one():
+            for box in range(self.buffer.stage_boxes):
+                place = ((first + box) * self.box_columns, tile.first_row + row, tile.group)[: len(self.x.shape)]
+                full = self.buffer.ring.full(step)
+                load_box(self.descriptor, place, self.destination(step, box, row), full, blocks=self.sharers)
+
+
+class GatherRows(LoadRows):
+    """The copy engine cannot gather. Warps take turns at 32 rows, and eight lanes copy a row of a box."""
+
+    def __init__(self, config, tiles, buffer, x, scales, row_ids, warp):
+        super().__init__(config, tiles, buffer, None, x, scales)
+        self.row_ids, self.lane, self.warp, self.warps = row_ids, cute.arch.lane_idx(), warp, config.copiers
+
+    def first_rows(self):
+        return [32 * self.warp + first for first in range(0, self.rows, 32 * self.warps)]
+
+    scale_rows = first_rows
+
+    def x_row(self, tile, row):
+        return self.row_ids[super().x_row(tile, row)]
+
+    def row_offsets(self, tile):
+        stride = Int32(in_units(self.x)[0])
+        return tuple(self.x_row(tile, first + self.lane) * stride for first in self.first_rows())
+
+    @cute.jit
+    def start_boxes(self, tile, step, first, offsets):
+        for index in cutlass.range_constexpr(len(offsets)):
+            if self.first_rows()[index] < tile.rows:
+                self.copy_rows(tile, step, first, self.first_rows()[index], offsets[index])
+        return 0
+
+    def copy_rows(self, tile, step, first_box, first_row, offsets):
+        chunk, size = self.lane & 7, self.x.element_type.width // 8
+        start = Int32(self.destination(step, 0, first_row).toint()) + ROW_BYTES * (self.lane >> 3)
+        source = self.x.iterator.toint() + (first_box * ROW_BYTES + 16 * chunk)
+        left = self.tiles.depth * size - first_box * ROW_BYTES - 16 * chunk
+        for four in range(0, min(self.rows, 32), 4):
+            row = four + (self.lane >> 3)
+            address = source + 16 * Int64(Uint32(cute.arch.shuffle_sync(offsets, row)))
+            for box in range(self.buffer.stage_boxes):
+                target = start + (box * self.rows + four) * ROW_BYTES + 16 * (chunk ^ row & 7)
+                present = (first_row + row < tile.rows) & (left > box * ROW_BYTES)
+                copy_or_zero(target, address + box * ROW_BYTES, Int32(present))

@@ -6,6 +6,7 @@ import cutlass
 from cutlass import Int32, const_expr, cute
 
 from fi_core.kernels.cute_parts import ROW_BYTES, ceil_div, divide
+from fi_gemm.matmul.kernels.hopper.order import RowOrder
 
 # Tiles of x that run together against the same weights, so that L2 holds what a wave of blocks needs.
 _BAND = 8
@@ -20,16 +21,17 @@ class Tile(NamedTuple):
 
 
 class Tiles:
-    def __init__(self, config, x, out, tile_list):
+    def __init__(self, config, x, w, out, tile_list):
         tiling = config.tiling
-        self.tiling, self.tile_list, self.is_gated = tiling, tile_list, bool(config.activation)
+        self.tiling, self.tile_list, self.order = tiling, tile_list, RowOrder(config, w.shape, out.shape[-1])
         self.groups, self.rows, self.depth = x.shape[0] if len(x.shape) == 3 else 1, x.shape[-2], x.shape[-1]
-        self.columns, self.tile_columns = out.shape[-1], tiling.features >> self.is_gated
+        self.is_gated, self.columns = bool(config.pairing), out.shape[-1]
+        self.tile_columns = tiling.features >> self.is_gated
         self.across = ceil_div(self.columns, self.tile_columns * tiling.sharers)
         self.rank = cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster())
 
         # A step is one stage of weights.
-        self.step_depth = tiling.w_boxes * config.byte_holds * 8 * ROW_BYTES // config.w_dtype.width
+        self.step_depth = tiling.w_boxes * config.byte_holds * 8 * ROW_BYTES // w.element_type.width
         self.x_stages_per_step = self.step_depth * x.element_type.width // (8 * ROW_BYTES * tiling.x_boxes)
         self.first_step, self.steps = Int32(0), ceil_div(self.depth, self.step_depth)
         if not tiling.is_persistent:
@@ -37,13 +39,6 @@ class Tiles:
             edges = (divide(self.steps * (self.rank + edge), self.parts)[0] for edge in (0, 1))
             self.first_step, end = map(cute.arch.make_warp_uniform, edges)
             self.steps = end - self.first_step
-
-    def weight_row(self, tile, row):
-        """The row of the weight at a row of the tile. Gates and their values take turns, in eights."""
-        if not self.is_gated:
-            return cutlass.min(tile.first_column + row, self.columns - 1)
-        column = tile.first_column + (row >> 4) * 8 + (row & 7)
-        return cutlass.min(column, self.columns - 1) + (row >> 3 & 1) * self.columns
 
     def count_down(self):
         if self.tile_list is None:

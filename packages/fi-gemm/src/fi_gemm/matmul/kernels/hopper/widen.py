@@ -84,7 +84,7 @@ class Widen:
                 if self.is_fp4:
                     pairs.append(self.from_fp4(raw * (0x1001 << self.lowest_bit), raw * (0x1001 << 12)))
                 else:
-                    pairs.append(self.from_fp8(self.config.w_dtype, raw))
+                    pairs.append(self.from_fp8(self.buffer.boxes.element_type, raw))
         return pairs
 
     def times(self, pair, factors):
