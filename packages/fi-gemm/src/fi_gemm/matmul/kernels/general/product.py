@@ -60,7 +60,8 @@ def sum_products(
 
 @triton.jit
 def product(
-    x, w, out, x_scales, w_scales, x_factor, w_factor, bias, row_ids, alpha, beta, limit, gate_factor, out_factor, tiles,
+    x, w, out, x_scales, w_scales, x_factor, w_factor, bias, row_ids,
+    alpha, beta, limit, gate_factor, out_factor, tiles,
     X_FORMAT: tl.constexpr, W_FORMAT: tl.constexpr, W_LAYOUT: tl.constexpr, W_ORDER: tl.constexpr,
     ACTIVATION: tl.constexpr, PAIRING: tl.constexpr, IS_TRANSPOSED: tl.constexpr, IS_BLOCKED: tl.constexpr,
     DEPTH_STEP: tl.constexpr, WIDTH_STEP: tl.constexpr, ROWS: tl.constexpr, FEATURES: tl.constexpr, DEPTH: tl.constexpr,
