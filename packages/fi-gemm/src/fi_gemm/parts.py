@@ -1,6 +1,7 @@
 """What fi-moe builds on. It is not for applications: it changes together with fi-moe."""
 
 from fi_gemm.matmul.piece import MULTIPLIED_AS_FP8, Piece, Shaping, most_tiles
+from fi_gemm.matmul.reference import grouped_matmul
 from fi_gemm.matmul.routes import choose_tile_rows, multiply
 from fi_gemm.matmul.weights import Prepared, as_given
 from fi_gemm.quantize.launch import widen
@@ -12,6 +13,7 @@ __all__ = [
     "Shaping",
     "as_given",
     "choose_tile_rows",
+    "grouped_matmul",
     "most_tiles",
     "multiply",
     "widen",

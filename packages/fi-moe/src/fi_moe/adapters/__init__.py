@@ -1,0 +1,1 @@
+"""FlashInfer's names and signatures. They only translate arguments."""

@@ -1,0 +1,3 @@
+"""Only fi-trace loads this."""
+
+TEMPLATES: dict[str, None] = {}
