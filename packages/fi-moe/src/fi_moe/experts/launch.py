@@ -1,9 +1,33 @@
-"""The experts on the GPU."""
+"""The experts on the GPU: a sort of the slots, two products over one tile list, and the weighted sum."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fi_core import Gpu
+from fi_core.sizes import ceil_div
+from fi_gemm.parts import MULTIPLIED_AS_FP8, Piece, Shaping, choose_tile_rows, most_tiles, multiply, quantize, widen
+from fi_moe.experts import slots
+from fi_moe.experts.reference import inner_formats
+
+_SCRATCH_BYTES = 900 * 10**6
+
+
+class _Layer(NamedTuple):
+    """What every piece of tokens shares."""
+
+    up: Piece
+    down: Piece
+    hidden_layout: str | None
+    x_format: str | None  # to which the first product's input is quantised
+    mid_format: str | None  # and the second's
+    mid_dtype: torch.dtype  # in which the first product stores it
+    first_expert: int
+
+    @property
+    def mid_width(self) -> int:
+        return self.up.w.shape[-2] >> self.up.is_gated
 
 
 def experts(
@@ -63,4 +87,95 @@ def experts(
     weights_on_input
                     With k = 1 and "fp8" states: the weight multiplies the token, and not its result.
     """
-    raise NotImplementedError
+    if hidden.dtype is torch.float32:
+        raise ValueError("hidden has dtype torch.float32, but on a GPU needs torch.bfloat16 or torch.float16")
+    (tokens, top_k), width = ids.shape, out.shape[1]
+    if not tokens:
+        return
+    if weights_on_input:
+        hidden_scales = weights.float().expand(tokens, ceil_div(width, 128))
+    # Each piece of tokens puts its own tensors in the place of `hidden` and `out`.
+    up = Piece(
+        hidden, w1, out, hidden_scales, w1_scales, hidden_factor, w1_factor, b1,
+        x_format="fp8_1x128" if weights_on_input else hidden_format, w_format=w_format, w_layout=w1_layout,
+        w_order=w1_order, activation=activation, w_constant=w_constant, batch_invariant=batch_invariant,
+        pairing=pairing, shaping=Shaping(alpha, beta, limit, gate_factor, mid_factor),
+    )  # fmt: skip
+    down = Piece(
+        hidden, w2, out, None, w2_scales, None, w2_factor, b2, w_format=w_format, w_layout=w2_layout, w_order=w2_order,
+        w_constant=w_constant, batch_invariant=batch_invariant, shaping=Shaping(out_factor=out_factor),
+    )  # fmt: skip
+    mid_dtype = torch.bfloat16 if hidden_format else hidden.dtype
+    x_format, mid_format = inner_formats(hidden_format, w_format)
+    layer = _Layer(up, down, hidden_layout, x_format, mid_format, out_dtype if mid_format else mid_dtype, first_expert)
+    step = _tokens_at_once(layer, tokens, top_k)
+    if step == tokens:
+        return _run(gpu, layer, 0, ids, None if weights_on_input else weights, out, slot_rows)
+    for first in range(0, tokens, step):
+        window = slice(first, first + step)
+        _run(
+            gpu, layer, first, ids[window], None if weights_on_input else weights[window],
+            out[window] if is_summed else out[first * top_k : window.stop * top_k],
+            None if slot_rows is None else slot_rows[window],
+        )  # fmt: skip
+
+
+def _tokens_at_once(layer: _Layer, tokens: int, top_k: int) -> int:
+    """For pieces of equal size, since a short last one would read every expert for little work."""
+    out = layer.down.out
+    slot_bytes = layer.mid_width * (layer.mid_dtype.itemsize + bool(layer.mid_format)) + out.shape[1] * out.itemsize
+    most = min(_SCRATCH_BYTES // (top_k * slot_bytes + 2 * out.shape[1]), slots.MOST_SLOTS // top_k)
+    return ceil_div(tokens, ceil_div(tokens, max(most, 1)))
+
+
+def _run(
+    gpu: Gpu, layer: _Layer, first: int, ids: Tensor, weights: Tensor | None, out: Tensor, slot_rows: Tensor | None
+) -> None:
+    """One piece, from token `first`. Without `slot_rows`, `out` gets the sum."""
+    (tokens, top_k), count = ids.shape, layer.up.w.shape[0]
+    rows = tokens * top_k
+    x, x_scales, x_format = _first_input(gpu, layer, first, tokens)
+    mid, row_ids = out.new_empty((rows, layer.mid_width), dtype=layer.mid_dtype), out.new_empty(rows, dtype=torch.int32)
+    up = layer.up._replace(
+        x=x, out=mid, x_scales=x_scales, x_format=x_format, all_rows=rows, tiles=ids, row_ids=row_ids
+    )
+    tile_rows = choose_tile_rows(gpu, up)  # for which any tensor may stand for the list
+    tiles = row_ids.new_empty((1 + most_tiles(rows, count, True, tile_rows), 4))
+    places, first_row = (row_ids.new_empty((tokens, top_k)), 0) if slot_rows is None else (slot_rows, first * top_k)
+    slots.sort(gpu, ids, layer.first_expert, count, tile_rows, first_row, places, row_ids, tiles)
+    multiply(gpu, up._replace(tiles=tiles, tile_rows=tile_rows))
+
+    # Rows that no tile covers hold anything. They are quantised too, each by itself, and then never read.
+    x, x_scales = _quantize(gpu, mid, layer.mid_format, is_gathered=False) if layer.mid_format else (mid, None)
+    results = out.new_empty((rows, out.shape[1])) if slot_rows is None else out
+    down = layer.down._replace(
+        x=x, out=results, x_scales=x_scales, x_format=layer.mid_format, all_rows=up.all_rows, tiles=tiles,
+        tile_rows=tile_rows,
+    )  # fmt: skip
+    multiply(gpu, down)
+    if slot_rows is None:
+        slots.combine(gpu, results, places, weights, out)
+
+
+def _first_input(gpu: Gpu, layer: _Layer, first: int, tokens: int) -> tuple[Tensor, Tensor | None, str | None]:
+    """The data, scales and format in which the first product takes these tokens."""
+    x, scales, format = layer.up.x, layer.up.x_scales, layer.up.x_format
+    if format is not None and format not in MULTIPLIED_AS_FP8:
+        wide = x.new_empty((tokens, layer.down.out.shape[1]), dtype=torch.bfloat16)
+        widen(gpu, x, scales, format, layer.hidden_layout, None, first, wide)
+        return wide, None, None
+    if tokens < x.shape[0]:
+        x, scales = x[first : first + tokens], None if scales is None else scales[first : first + tokens]
+    if layer.x_format:
+        return *_quantize(gpu, x, layer.x_format, is_gathered=True), layer.x_format
+    return x, scales, format
+
+
+def _quantize(gpu: Gpu, x: Tensor, format: str, is_gathered: bool) -> tuple[Tensor, Tensor | None]:
+    """A product reads one scale from each row of a tile at a time, so adjacent rows get adjacent scales."""
+    (rows, width), dtype = x.shape, torch.float8_e4m3fn
+    data, scales, blocks = x.new_empty((rows, width), dtype=dtype), None, ceil_div(width, 128)
+    if format == "fp8_1x128":
+        scales = x.new_empty_strided((rows, blocks), (blocks, 1) if is_gathered else (1, rows), dtype=torch.float32)
+    quantize(gpu, x, data, scales, None, None, None, format, "linear", dtype, 1, False, False)
+    return data, scales
