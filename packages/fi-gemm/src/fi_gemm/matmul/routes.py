@@ -6,7 +6,8 @@ from fi_core import Gpu
 from fi_gemm.matmul import general, hopper
 from fi_gemm.matmul.piece import Piece
 
-_FEW_ROWS, _FEW_COLUMNS = 128, 1024  # beyond both, cuBLAS has more shapes of tile to fill its last wave with
+# Beyond both, cuBLAS has more shapes of tile with which to fill its last wave.
+_FEW_ROWS, _FEW_RESULTS = 128, 1 << 19
 
 
 def multiply(gpu: Gpu, piece: Piece) -> None:
@@ -18,7 +19,7 @@ def multiply(gpu: Gpu, piece: Piece) -> None:
 
 def _suits_cublas(piece: Piece) -> bool:
     x, w, out, bias = piece.x, piece.w, piece.out, piece.bias
-    if x.shape[-2] <= _FEW_ROWS or out.shape[-1] <= _FEW_COLUMNS or piece.is_listed or piece.batch_invariant:
+    if x.shape[-2] <= _FEW_ROWS or out.numel() <= _FEW_RESULTS or piece.is_listed or piece.batch_invariant:
         return False
     # torch would copy an operand that has neither rows nor columns contiguous.
     is_plain = w.ndim == x.ndim and not (piece.w_order or piece.activation) and 1 in w.stride()[-2:]

@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
         if self.grouping != "ragged":
             return self.groups * ceil_div(self.rows // self.groups, tokens)
         used = min(self.groups, self.rows)
-        return max(used, self.rows / tokens + P[16] * used)
+        return max(used, self.rows / tokens + 0.38 * used)
 
 
 def _tiling(card: Card, operands: Operands, tokens: int, features: int, residents: int, sharers: int = 0) -> Tiling:
@@ -75,43 +75,41 @@ def tilings(card: Card, operands: Operands) -> list[Tiling]:
     return [_tiling(card, operands, *shape) for shape in dict.fromkeys(shapes)]
 
 
-def _blocks_at_once(card: Card, tiling: Tiling, parts: int) -> int:
+def _usable_sms(card: Card, tiling: Tiling, parts: int) -> float:
     """A cluster lies within one GPC of about 16 SMs, and a few SMs take only small clusters."""
     gpcs, rest = divmod(card.sm_count - 12, 16)
     clusters = sum(sms * tiling.residents // parts for sms in [16] * gpcs + [rest])
-    return tiling.residents * card.sm_count if parts <= 2 else max(clusters * parts, 1)
-
-
-P = [75, 16, 6, 38, 1.6, 30, 8, 400, 1000, 0.88, 1.12, 1.2, 4, 1.06, 700, 1.15, 0.55]
+    return card.sm_count if parts <= 2 else max(clusters * parts / tiling.residents, 1)
 
 
 def _nanoseconds(card: Card, operands: Operands, sizes: Sizes, tiling: Tiling, parts: int) -> float:
+    """The constants are fitted to an H100."""
     tokens, features, widens = tiling.tokens, tiling.features, operands.w_bits < operands.x_bits
-    down = sizes.tiles_down(tokens)
-    blocks = down * ceil_div(sizes.width, features * tiling.sharers) * tiling.sharers * parts
-    step = 1024 * tiling.w_boxes // operands.w_bits
+    down, step = sizes.tiles_down(tokens), 1024 * tiling.w_boxes // operands.w_bits
     depth = ceil_div(ceil_div(sizes.depth, step), parts) * step
-    filled = sizes.rows / down if sizes.grouping else min(sizes.rows // sizes.groups, tokens)
-    loaded, multiplied = (min(filled + unit / 2, tokens) for unit in (tiling.slice_rows, tiling.least_tokens(widens)))
-    multiplied = max(multiplied, tiling.least_tokens(widens))
+    filled = min(sizes.rows / down if sizes.grouping else sizes.rows // sizes.groups, tokens)
+    loaded, multiplied = (
+        min(max(filled + unit / 2, unit), tokens) for unit in (tiling.slice_rows, tiling.least_tokens(widens))
+    )
 
-    arriving = depth * (loaded * operands.x_bits + features * operands.w_bits) / 8 / P[0]
-    if blocks > card.sm_count and tiling.sharers == 1 and tokens >= 64:
-        arriving *= P[10]
-    clocks = max(multiplied / 2 + P[2], multiplied / 4 + P[3]) if widens else max(multiplied / 2, P[1])
+    # One block: its operands arrive from L2 while it multiplies, and then its results leave.
+    arriving = depth * (loaded * operands.x_bits + features * operands.w_bits) / 8 / 73
+    clocks = max(multiplied / 2 + 2.4, multiplied / 4 + 29) if widens else max(multiplied / 2, 26)
     if operands.promotes:
-        clocks *= P[11] * (P[15] if tiling.is_swapped else 1)
-    multiplying = features / 64 * depth * operands.x_bits / 256 * clocks / P[4]
-    leaving = multiplied * features / (P[5] if tiling.is_persistent else P[6]) + P[7] * (parts > 1)
-    starting = P[14] if tiling.is_persistent else P[8]
-    waves = math.ceil(blocks / _blocks_at_once(card, tiling, parts))
-    turns = max(math.ceil(blocks / card.sm_count), waves)
-    working = turns * max(arriving, multiplying) * (P[9] if tiling.residents > 1 and turns > 1 else 1)
-    working += (waves - 1) * (leaving + starting)
+        clocks *= 2.1 if tiling.is_swapped else 1.2
+    multiplying = features / 64 * depth * operands.x_bits / 256 * clocks / 1.54
+    leaving = multiplied * features / (300 if tiling.is_persistent else 7) + 650 * (parts > 1)
+
+    # The busiest SM. Two blocks on it fill each other's gaps.
+    blocks = down * ceil_div(sizes.width, features * tiling.sharers) * tiling.sharers * parts
+    turns = math.ceil(blocks / _usable_sms(card, tiling, parts))
+    working = turns * max(arriving, multiplying) * (0.885 if min(turns, tiling.residents) > 1 else 1)
+    working += (ceil_div(turns, tiling.residents) - 1) * (leaving + (1100 if tiling.is_persistent else 1600))
+
+    # The card. Blocks that could each have had an SM may crowd onto half of them.
     streaming = min(sizes.groups, sizes.rows) * sizes.width * sizes.depth * operands.w_bits / 8 / 3000
-    if tiling.residents > 1 and turns == 1:
-        streaming *= P[13]
-    return (working ** P[12] + streaming ** P[12]) ** (1 / P[12]) + leaving
+    streaming *= 1.22 if turns < tiling.residents else 1
+    return math.sqrt(math.hypot(working**2, streaming**2)) + leaving + 1200 * (tiling.sharers > 1)
 
 
 def ways(card: Card, operands: Operands, sizes: Sizes) -> Iterator[tuple[Tiling, int]]:

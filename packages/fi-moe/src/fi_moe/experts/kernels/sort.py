@@ -66,6 +66,7 @@ def _list_tiles(tiles, sizes, slot_count, tile_shift, nth, step):
     end, last_tile = tl.cumsum(sizes, 0), tl.cumsum(count, 0)
     if nth == 0:
         tl.store(tiles.ptr + tl.zeros_like(expert), last_tile, expert == sizes.shape[0] - 1)
+        tl.store(tiles.ptr + 1, 0)
     while nth << tile_shift < slot_count:
         record, left = tiles.ptr + 4 * (1 + last_tile - count + nth), sizes - (nth << tile_shift)
         tl.store(record, expert, left > 0)

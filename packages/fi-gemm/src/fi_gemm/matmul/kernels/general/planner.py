@@ -65,6 +65,7 @@ def plan_tiles(
     place = 1 + listed + tl.cumsum(count, 0) - count
     if tl.program_id(0) == tl.num_programs(0) - 1:
         tl.store(tiles.ptr, listed + tl.sum(count))
+        tl.store(tiles.ptr + 1, 0)
     for written in range(0, tl.max(count), STEP):
         nth = written + tl.arange(0, STEP)[None, :]
         record, exists = at(tiles, (place[:, None] + nth,)), nth < count[:, None]

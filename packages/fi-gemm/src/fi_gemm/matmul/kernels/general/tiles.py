@@ -1,7 +1,8 @@
 """Which rows and which weight a block takes.
 
-A tile list is int32 [1 + most_tiles, 4]. Its first word is the number of tiles, and each later row is a `Tile`.
-A group's tiles are adjacent, in row order. Dense and plain batched products need no list.
+A tile list is int32 [1 + most_tiles, 4]. Its first word is the number of tiles. Its second is zero between products,
+and a counter during Hopper's. Each later row is a `Tile`. A group's tiles are adjacent, in row order.
+Dense and plain batched products need no list.
 """
 
 from typing import Any, NamedTuple

@@ -22,7 +22,7 @@ from fi_gemm.matmul.kernels.hopper.load import GatherRows, LoadRows, LoadWeights
 from fi_gemm.matmul.kernels.hopper.multiply import Multiply
 from fi_gemm.matmul.kernels.hopper.order import RowOrder
 from fi_gemm.matmul.kernels.hopper.store import PARCEL, SendParcels, SumParts
-from fi_gemm.matmul.kernels.hopper.tiles import Tiles
+from fi_gemm.matmul.kernels.hopper.tiles import Tickets, Tiles
 from fi_gemm.matmul.kernels.tiling import Tiling
 
 _LOADER_REGISTERS = 40
@@ -41,6 +41,14 @@ class Buffer(NamedTuple):
 
     def box(self, step, index):
         return self.ring.stage(step) * self.stage_boxes + index
+
+
+def initialise(descriptors, rings):
+    for descriptor in descriptors:
+        prefetch_tensormap(descriptor.get_ptr())
+    for ring, producers, consumers in rings:
+        ring.initialise(producers, consumers)
+    cute.arch.mbarrier_init_fence()
 
 
 class Product:
@@ -78,7 +86,7 @@ class Product:
             use_pdl=True,
         )
 
-    def allocate(self, x_dtype, w_dtype, has_x_scales, has_w_scales):
+    def allocate(self, x_dtype, w_dtype, has_x_scales, has_w_scales, is_listed):
         tiling, allocator = self.tiling, SmemAllocator()
 
         def boxes(dtype, rows, count):
@@ -99,7 +107,13 @@ class Product:
         x_scales = scales(tiling.tokens, tiling.x_boxes, tiling.x_stages) if has_x_scales else None
         x = Buffer(x_boxes, x_scales, make_ring(allocator, tiling.x_stages))
         w = Buffer(w_boxes, w_scales, make_ring(allocator, tiling.w_stages))
-        return x, w, staging, make_ring(allocator, 1)
+        return (
+            x,
+            w,
+            staging,
+            make_ring(allocator, 1),
+            Tickets(allocator, tiling) if is_listed and tiling.is_persistent else None,
+        )
 
     @cute.kernel
     def kernel(
@@ -111,19 +125,18 @@ class Product:
     ):  # fmt: skip
         tiling, warp = self.tiling, cute.arch.make_warp_uniform(cute.arch.warp_idx())
         is_gathered, kinds = row_ids is not None, (x.element_type, w.element_type)
-        x_buffer, w_buffer, staging, inbox = self.allocate(*kinds, x_scales is not None, w_scales is not None)
+        present = (tensor is not None for tensor in (x_scales, w_scales, tile_list))
+        x_buffer, w_buffer, staging, inbox, tickets = self.allocate(*kinds, *present)
+        x_loaders = self.copiers if is_gathered else 1
+        rings = [(x_buffer.ring, x_loaders, self.warps * tiling.sharers), (w_buffer.ring, 1, self.warps), (inbox, 1, 1)]
+        rings += [(tickets.ring, 1, (self.warps + 1 + x_loaders) * tiling.sharers)] if const_expr(tickets) else []
         if cute.arch.thread_idx()[0] == 0:
-            for descriptor in (w_map, x_map, out_map):
-                prefetch_tensormap(descriptor.get_ptr())
-            x_buffer.ring.initialise(self.copiers if is_gathered else 1, self.warps * tiling.sharers)
-            w_buffer.ring.initialise(1, self.warps)
-            inbox.initialise(1, 1)
-            cute.arch.mbarrier_init_fence()
+            initialise((w_map, x_map, out_map), rings)
         cute.arch.sync_threads()
         if const_expr(tiling.sharers > 1):
             meet_cluster()
 
-        tiles = Tiles(self, x, w, out, tile_list)
+        tiles = Tiles(self, x, w, out, tile_list, tickets)
         if warp >= self.warps:
             if const_expr(tiling.is_persistent):
                 cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
@@ -145,8 +158,8 @@ class Product:
                 store = SumParts(self, finish, warp, out, w_buffer.boxes, inbox)
             Multiply(self, tiles, warp, x_buffer, w_buffer, store, is_gathered).run()
             cute.arch.cp_async_bulk_wait_group(0, read=True)
-            if const_expr(tiling.sharers > 1):
-                meet_cluster()  # the other block may still signal this one
+        if const_expr(tiling.sharers > 1):
+            meet_cluster()  # the other block may still signal this one
 
     def team_registers(self):
         groups = self.tiling.teams + 1

@@ -102,6 +102,8 @@ class Load(Worker):
 
 
 class LoadWeights(Load):
+    draws_tickets = True
+
     def __init__(self, config, tiles, buffer, descriptor, scales):
         if scales is not None:
             blocks = ceil_div(tiles.depth, config.block_size)
