@@ -77,7 +77,7 @@ def _combine_spec(
     arguments = dict(
         results=view(dtype, None, width),
         slot_rows=view(torch.int32, None, top_k, aligned=False),
-        weights=weights_dtype and view(weights_dtype, None, top_k, aligned=False),
+        weights=None if weights_dtype is None else view(weights_dtype, None, top_k, aligned=False),
         out=view(dtype, None, width),
     )
     return Spec(f"{_KERNELS}.combine:combine", arch, arguments, dict(COLUMNS=block[0]), dict(num_warps=block[1]))
