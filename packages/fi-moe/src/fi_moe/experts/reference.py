@@ -12,7 +12,7 @@ FP8_BLOCKS = ("fp8_1x128", "fp8_128x128")
 def inner_formats(hidden_format: str | None, w_format: str | None) -> tuple[str | None, str | None]:
     """What the inputs of the two products are quantised to. None leaves one as it is.
 
-    The intermediate is rounded to the output's dtype before "fp8_1x128". "fp8" is a saturating cast to e4m3.
+    The intermediate is rounded to the output's dtype first. "fp8" is a saturating cast to e4m3.
     """
     if w_format in FP8_BLOCKS:
         return None if hidden_format else "fp8_1x128", "fp8_1x128"
@@ -23,7 +23,7 @@ def _round_to(x: torch.Tensor, format: str | None, dtype: torch.dtype) -> torch.
     if format is None:
         return x
     if format == "fp8":
-        return to_fp8(x, torch.float8_e4m3fn).float()
+        return to_fp8(x.to(dtype), torch.float8_e4m3fn).float()
     return dequantize_blocks(*quantize_blocks(x.to(dtype), format), format)
 
 
@@ -44,7 +44,7 @@ def _row_by_row(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tenso
     return torch.cat([function(row.clone(memory_format=torch.contiguous_format)) for row in x.split(1)])
 
 
-def _activate(gate: torch.Tensor, activation: str, alpha: torch.Tensor | float) -> torch.Tensor:
+def _nonlinearity(gate: torch.Tensor, activation: str, alpha: torch.Tensor | float) -> torch.Tensor:
     if activation == "relu2":
         return gate.relu().square()
     if activation == "silu":
@@ -119,7 +119,7 @@ def experts(
     y = multiply(x[slots // top_k], w1, w1_scales, w1_factor, b1, layout=w1_layout, order=w1_order)
     up, gate = (None, y) if activation == "relu2" else _up_and_gate(y, pairing)
     most = by_row(limit, torch.inf)
-    mid = _activate(by_row(gate_factor, 1.0) * gate.clamp(max=most), activation, by_row(alpha, 1.0))
+    mid = _nonlinearity(by_row(gate_factor, 1.0) * gate.clamp(max=most), activation, by_row(alpha, 1.0))
     mid = mid if up is None else mid * (up.clamp(-most, most) + by_row(beta, 0.0))
     mid = _round_to(mid * by_row(mid_factor, 1.0), mid_format, out_dtype)
     y = multiply(mid, w2, w2_scales, w2_factor, b2, layout=w2_layout, order=w2_order) * by_row(out_factor, 1.0)

@@ -39,7 +39,7 @@ def _choose(
         bias=bias_dtype and view(bias_dtype, experts, aligned=False),
         ids=view(torch.int32, None, top_k, aligned=False),
         weights=view(weights_dtype, None, top_k, aligned=False),
-        replay=view(torch.int16, None, top_k, aligned=False) if replays else None,
+        replay=view(torch.float16, None, top_k, aligned=False) if replays else None,
     )
     constants: dict[str, int | str] = dict(
         FORMULA=formula_of(method, normalize),
@@ -78,4 +78,5 @@ def route(
             gpu.card.arch, experts, method, top_k, groups, kept_groups, normalize, logits.dtype,
             None if bias is None else bias.dtype, weights_dtype, replay is not None,
         )  # fmt: skip
+        replay = None if replay is None else replay.view(torch.float16)  # a dtype that launchers take
         gpu.launch(spec, (ceil_div(tokens, step), 1, 1), logits, bias, ids, weights, replay, scale)

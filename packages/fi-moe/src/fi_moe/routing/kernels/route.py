@@ -6,10 +6,22 @@ They are compared as 32-bit integers, of which a warp finds the largest in one i
 import triton
 import triton.language as tl
 
-from fi_core.kernels.parts import at, wait_for_inputs
+from fi_core.kernels.parts import wait_for_inputs
 
 INFINITY = tl.constexpr(float("inf"))
 LOWEST, HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def _along_lanes(tensor, indices):
+    """Pointers whose last axis Triton gives to lanes, and the one before to warps: it goes by their contiguity.
+
+    That claim leads to no wide access, since the tensors promise no alignment.
+    """
+    offsets = 0
+    for axis in tl.static_range(len(indices)):
+        offsets += indices[axis].to(tl.int64) * tensor.stride[axis]
+    return tl.max_contiguous(tensor.ptr + offsets, (1, 2, 4) if len(offsets.shape) == 3 else (2, 4))
 
 
 @triton.jit
@@ -55,28 +67,25 @@ def _select_short(keys, ids, slots, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _by_group(x, GROUP_LANES: tl.constexpr):
-    return tl.reshape(x, (x.shape[0], x.shape[1] // GROUP_LANES, GROUP_LANES))
+def _group_scores(scores, GROUP_LANES: tl.constexpr):
+    """The sum of a group's two best scores, in each of its lanes."""
+    first = tl.max(scores, 0)
+    is_first = scores == first[None, :, :]
+    second = tl.where(tl.sum(is_first.to(tl.int32), 0) > 1, first, tl.max(tl.where(is_first, -INFINITY, scores), 0))
+    lanes = tl.broadcast_to(tl.arange(0, first.shape[1])[None, :], first.shape)
+    for bit in tl.static_range(5):
+        if 1 << bit < GROUP_LANES:
+            other_first, other_second = tl.gather(first, lanes ^ 1 << bit, 1), tl.gather(second, lanes ^ 1 << bit, 1)
+            second = tl.maximum(tl.minimum(first, other_first), tl.maximum(second, other_second))
+            first = tl.maximum(first, other_first)
+    return (first + second)[None, :, :]
 
 
 @triton.jit
-def _to_each_lane(x, GROUP_LANES: tl.constexpr):
-    """From [TOKENS, groups] to [1, TOKENS, LANES]."""
-    x = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], GROUP_LANES))
-    return tl.reshape(x, (x.shape[0], x.shape[1] * GROUP_LANES))[None, :, :]
-
-
-@triton.jit
-def _is_kept(scores, exists, group, GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr, GROUP_LANES: tl.constexpr):
-    """Whether a lane's group is among the best, by the sum of its two best scores."""
-    scores = tl.where(exists, _nan_as_highest(scores), -INFINITY)
-    first = _to_each_lane(tl.max(_by_group(tl.max(scores, 0), GROUP_LANES), 2), GROUP_LANES)
-    is_first = scores == first
-    firsts = tl.sum(_by_group(tl.sum(is_first.to(tl.int32), 0), GROUP_LANES), 2)
-    lower = tl.max(_by_group(tl.max(tl.where(is_first, -INFINITY, scores), 0), GROUP_LANES), 2)
-    second = tl.where(_to_each_lane(firsts, GROUP_LANES) > 1, first, _to_each_lane(lower, GROUP_LANES))
-    keys = tl.where(group < GROUPS, _keys(first + second), LOWEST)
-    for _ in range(KEPT_GROUPS):
+def _is_kept(scores, group, GROUPS: tl.constexpr, KEPT_GROUPS: tl.constexpr, GROUP_LANES: tl.constexpr):
+    """Whether a lane's group is among the best."""
+    keys = tl.where(group < GROUPS, _keys(_group_scores(scores, GROUP_LANES)), LOWEST)
+    for _ in tl.static_range(KEPT_GROUPS):
         keys = tl.where(group == _best(keys, group)[None, :, None], LOWEST, keys)
     return keys == LOWEST
 
@@ -114,18 +123,20 @@ def route(
     slots = tl.arange(0, SLOTS)[None, :]
     wait_for_inputs()
 
-    everything = tl.load(at(logits, (tokens[None, :, None], experts)), exists, -INFINITY).to(tl.float32)
+    everything = tl.load(_along_lanes(logits, (tokens[None, :, None], experts)), exists, -INFINITY).to(tl.float32)
     scores = tl.sigmoid(everything) if BIASED else everything
     if bias is not None:
-        scores += tl.load(at(bias, (experts + 0 * tokens[None, :, None],)), exists, 0.0).to(tl.float32)
+        zeros = tokens[None, :, None] >> 31  # which Triton cannot fold, so that this load is laid out as the last
+        scores += tl.load(_along_lanes(bias, (experts + zeros,)), exists, 0.0).to(tl.float32)
     if GROUPS > 1:
-        exists = exists & _is_kept(scores, exists, group, GROUPS, KEPT_GROUPS, GROUP_LANES)
+        scores = tl.where(exists, _nan_as_highest(scores), -INFINITY)
+        exists = exists & _is_kept(scores, group, GROUPS, KEPT_GROUPS, GROUP_LANES)
     keys = tl.where(exists, _keys(scores), LOWEST)
     chosen = _select_short(keys, experts, slots, TOP_K) if SHORT else _select(keys, experts, slots, TOP_K)
 
     place, is_slot = (tokens[:, None], slots), slots < TOP_K
-    chosen_logits = tl.load(at(logits, (tokens[:, None], chosen)), is_slot, -INFINITY).to(tl.float32)
-    tl.store(at(ids, place), chosen, is_slot)
+    chosen_logits = tl.load(_along_lanes(logits, (tokens[:, None], chosen)), is_slot, -INFINITY).to(tl.float32)
+    tl.store(_along_lanes(ids, place), chosen, is_slot)
     if replay is not None:
-        tl.store(at(replay, place), chosen, is_slot)
-    tl.store(at(weights, place), _weigh(chosen_logits, everything, scale, FORMULA), is_slot)
+        tl.store(_along_lanes(replay, place), chosen.to(tl.int16).to(tl.float16, bitcast=True), is_slot)
+    tl.store(_along_lanes(weights, place), _weigh(chosen_logits, everything, scale, FORMULA), is_slot)
