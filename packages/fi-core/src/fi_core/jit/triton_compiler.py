@@ -19,6 +19,7 @@ _FREE_SIZES = {None: "i32", LONG: "i64"}
 _DTYPES = {
     "bool": ("u1", 8, "kDLBool"),
     "uint8": ("u8", 8, "kDLUInt"),
+    "int16": ("i16", 16, "kDLInt"),
     "int32": ("i32", 32, "kDLInt"),
     "int64": ("i64", 64, "kDLInt"),
     "float8_e4m3fn": ("fp8e4nv", 8, "kDLFloat8_e4m3fn"),

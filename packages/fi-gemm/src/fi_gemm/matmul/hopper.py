@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from fi_core import Card, Gpu, Spec, view
 from fi_core.formats import FP4_FORMATS
