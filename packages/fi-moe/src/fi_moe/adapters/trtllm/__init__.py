@@ -1,0 +1,1 @@
+"""FlashInfer's trtllm family, which reads its callers' shuffled weights in place."""
