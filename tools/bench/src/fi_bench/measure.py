@@ -120,4 +120,4 @@ def _stage(call: Call, original: Inputs, sets: list[Inputs]) -> tuple[Call, list
 
 def _sets_to_overflow_l2(row: Row, inputs: Inputs) -> int:
     read = min(sum(tensor.nbytes for tensor in inputs), row.nbytes or math.inf)  # a window reads only a part
-    return min(max(2, math.ceil(ROTATED_BYTES / read)), MAX_SETS)
+    return min(max(2, math.ceil(ROTATED_BYTES / (row.nbytes if row.picks_weights else read))), MAX_SETS)

@@ -65,7 +65,7 @@ def column_major(scales: Tensor) -> Tensor:
     return scales.new_zeros(*groups, columns, ceil_div(rows, 4) * 4).mT[..., :rows, :].copy_(scales)
 
 
-def _random_operand(format: str | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Inputs:
+def random_operand(format: str | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Inputs:
     def codes(low: int, high: int, *size: int) -> Tensor:
         return torch.randint(low, high, size, dtype=torch.uint8, device=device)
 
@@ -83,7 +83,7 @@ def _random_operand(format: str | None, shape: Sequence[int], dtype: torch.dtype
     return data, codes(0x30, 0x40, *size) if format == "nvfp4" else codes(124, 127, *size)
 
 
-def _bytes_each(format: str | None) -> float:
+def bytes_each(format: str | None) -> float:
     """With byte scales; fp32 scales are too few to count."""
     return {None: 2, "mxfp8": 33 / 32, "mxfp4": 17 / 32, "nvfp4": 9 / 16}.get(format, 1)
 
@@ -116,8 +116,8 @@ class Product:
     def make_inputs(self, device: torch.device) -> Inputs:
         x_shape = (self.groups, self.capacity, self.k) if self.capacity else (self.m, self.k)
         w_shape = (self.groups, self.n, self.k) if self.groups else (self.n, self.k)
-        x = _random_operand(self.x_format, x_shape, self.dtype, device)
-        return *x, *_random_operand(self.w_format, w_shape, self.dtype, device)
+        x = random_operand(self.x_format, x_shape, self.dtype, device)
+        return *x, *random_operand(self.w_format, w_shape, self.dtype, device)
 
     def operands(self, *inputs: Tensor) -> tuple[Operand, Operand]:
         return Operand(self.x_format, *inputs[:2]), Operand(self.w_format, *inputs[2:])
@@ -155,7 +155,7 @@ class Product:
 
     def row(self, group: str, name: str, ours: Setup, **peers: Setup) -> Row:
         weights = sum(map(bool, self.lengths)) if self.groups else 1
-        read = self.k * (self.m * _bytes_each(self.x_format) + weights * self.n * _bytes_each(self.w_format))
+        read = self.k * (self.m * bytes_each(self.x_format) + weights * self.n * bytes_each(self.w_format))
         return Row(
             group=group,
             name=f"{name} {self.label}",

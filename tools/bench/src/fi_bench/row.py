@@ -50,6 +50,7 @@ class Row:
     flops: float = 0
     fp8_flops: bool = False
     host_time: bool = False
+    picks_weights: bool = False  # `nbytes` are weights that each set picks from a store that all sets share
     memory_of: tuple[str, ...] = ()  # the contenders whose peak memory is reported
 
     def floor_us(self, card: str) -> float:
