@@ -24,7 +24,7 @@ def _deepseek_router(make: Inputs) -> Bound:
     return partial(fused_topk_deepseek, logits, bias, 8, 4, 8, 2.5, values, ids)
 
 
-def _hopper(make: Inputs) -> tuple[torch.Tensor, ...]:
+def _hopper(make: Inputs) -> tuple[Any, ...]:
     tokens = make.normal(_TOKENS, _HIDDEN), *routing(make, _TOKENS, _TOP_K, _EXPERTS)
     return *tokens, make.normal(*_W1) / 16, make.normal(*_W2) / 8
 
@@ -35,7 +35,7 @@ def _bf16(make: Inputs) -> _Arguments:
 
 
 def _fp8_block(make: Inputs) -> _Arguments:
-    x = whole_numbers(make, "fp8_1x128", 1, _TOKENS, _HIDDEN)
+    x = whole_numbers(make, "fp8_1x128", 1.0, _TOKENS, _HIDDEN)
     w1, w2 = (whole_numbers(make, "fp8_128x128", 1 / 16, *shape) for shape in (_W1, _W2))
     return dict(
         hidden_states=x.data, hidden_states_scale=torch.ones(_HIDDEN // 128, _TOKENS, device=make.device),
@@ -44,7 +44,7 @@ def _fp8_block(make: Inputs) -> _Arguments:
 
 
 def _fp8_per_tensor(make: Inputs) -> _Arguments:
-    x, w1, w2 = (whole_numbers(make, "fp8_1x128", 1, *shape).data for shape in ((_TOKENS, _HIDDEN), _W1, _W2))
+    x, w1, w2 = (whole_numbers(make, "fp8_1x128", 1.0, *shape).data for shape in ((_TOKENS, _HIDDEN), _W1, _W2))
     s1, gate, s2 = (torch.full((_EXPERTS,), scale, device=make.device) for scale in (0.3, 0.07, 0.02))
     return dict(
         hidden_states=x, gemm1_weights=w1, gemm2_weights=w2, use_routing_scales_on_input=False,

@@ -78,7 +78,7 @@ class Layer(NamedTuple):
             check_shape("topk_ids[0]", ids, (ids.dtype,), shape)
         else:
             check_shape("topk_ids", topk_ids, INDICES, shape)
-            bits, ids, *_ = topk_ids.unsqueeze(2).view(torch.int16).unbind(2)  # type: ignore[union-attr]
+            bits, ids, *_ = topk_ids.unsqueeze(2).view(torch.int16).unbind(2)
             weights = bits.view(torch.bfloat16)
         out, slot_rows = self._outputs(top_k, do_finalize, output)
         if replay is not None:
