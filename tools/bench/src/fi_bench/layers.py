@@ -14,7 +14,7 @@ from fi_core.testing import assert_matches
 
 SCALE = 2.5  # of the routing weights, where experts are in groups
 ALPHA, BETA, LIMIT = 1.702, 1.0, 7.0  # gpt-oss's
-_SKEW = 0.5  # the spread of the experts' mean logits, at which the busiest gets about eight times its share
+_SKEW = 0.5  # the spread of the experts' mean logits, at which the busiest gets four to eight times its share
 _CHECKED_TOKENS = 12
 
 

@@ -45,6 +45,8 @@ _METHOD = f"""\
   Peak memory is what a contender's plan keeps and its call allocates, the output included. It leaves out the inputs,
   FlashInfer's workspace, and the mask of one byte for each query and key from which `fi-custom-mask` is planned.
 - In `gemm-variants`, `g32` is 32 groups of uneven sizes, and `m` counts the rows of them all.
+- `moe` and `moe-models` include routing, and their floors count only the experts that are hit. Each set of inputs picks
+  other experts from one copy of the weights. With `skewed` routing, the busiest gets four to eight times its share.
 - `host` rows and `eager` rows are the CPU time of an eager call: the best of {ROUNDS} batches of {HOST_BATCH} calls.
 - The floor is the time that the row's bytes or its FLOPs need, whichever is longer, at rates that tuned code sustains
   ({_CEILINGS}). A perfect stream can beat it slightly.
