@@ -256,3 +256,10 @@ def test_trtllm_reads_weights_where_they_lie(case):
     [arguments] = seen
     passed = {x.data_ptr() for x in arguments.values() if isinstance(x, torch.Tensor)}
     assert {x.data_ptr() for x in call.keywords.values() if isinstance(x, torch.Tensor)} <= passed
+
+
+def test_each_format_and_layout_has_its_own_definition():
+    calls = [make().trtllm(**arrangement) for case, (make, arrangement) in TRTLLM.items() if case != "mxfp4, many rows"]
+    calls += [make().cutlass() for make in CUTLASS.values()] + [Ranked().cute_dsl()]
+    names = [call.func.fi_trace(**call.keywords)["name"] for call in calls]
+    assert len(set(names)) == len(names), names

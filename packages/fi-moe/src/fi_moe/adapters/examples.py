@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fi_core.examples import Bound, Example, Inputs
 from fi_core.formats import quantize_blocks, tile_scales
@@ -24,7 +25,7 @@ def _deepseek_router(make: Inputs) -> Bound:
     return partial(fused_topk_deepseek, logits, bias, 8, 4, 8, 2.5, values, ids)
 
 
-def _hopper(make: Inputs) -> tuple[Any, ...]:
+def _hopper(make: Inputs) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     tokens = make.normal(_TOKENS, _HIDDEN), *routing(make, _TOKENS, _TOP_K, _EXPERTS)
     return *tokens, make.normal(*_W1) / 16, make.normal(*_W2) / 8
 
