@@ -35,13 +35,13 @@ def _unshuffle(y: torch.Tensor, order: str | None) -> torch.Tensor:
 
 def _up_and_gate(y: torch.Tensor, pairing: str) -> tuple[torch.Tensor, torch.Tensor]:
     run = {"up_1": 1, "up_32": 32}.get(pairing, y.shape[1] // 2)
-    first, second = (x.flatten(1) for x in y.unflatten(1, (y.shape[1] // (2 * run), 2, run)).unbind(2))
+    first, second = (x.flatten(1) for x in y.reshape(len(y), y.shape[1] // (2 * run), 2, run).unbind(2))
     return (second, first) if pairing == "gate_first" else (first, second)
 
 
 def _row_by_row(function: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
     """The last bit of PyTorch's result depends on an element's place in the tensor."""
-    return torch.cat([function(row.clone(memory_format=torch.contiguous_format)) for row in x.split(1)])
+    return torch.cat([function(row.clone(memory_format=torch.contiguous_format)) for row in torch.split(x, 1)])
 
 
 def _nonlinearity(gate: torch.Tensor, activation: str, alpha: torch.Tensor | float) -> torch.Tensor:

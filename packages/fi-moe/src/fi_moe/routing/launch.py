@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from fi_core import Gpu, Spec, view
+from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div, next_power_of_2
 from fi_moe.routing.reference import BIASED, formula_of
 
 _WARP = 32
-_TOKENS = 4  # in a block: with one, starting 8192 blocks would take longer than running them
+_TOKENS = 4  # in a block, so that a long input starts fewer blocks
 _SPARE_BITS = 13  # that are zero in any 16-bit float, once it is fp32
 
 
@@ -34,12 +35,13 @@ def _choose(
     lanes, slots = (max(next_power_of_2(count), _WARP) for count in (groups, top_k))
     group_lanes = lanes // next_power_of_2(groups)
     tokens = _TOKENS if lanes == slots == _WARP else 1  # Triton would spread a wider row over the warps
-    arguments = dict(
+    arguments: dict[str, Argument] = dict(
         logits=view(dtype, None, experts, aligned=False),
-        bias=bias_dtype and view(bias_dtype, experts, aligned=False),
+        bias=view(bias_dtype, experts, aligned=False) if bias_dtype else None,
         ids=view(torch.int32, None, top_k, aligned=False),
         weights=view(weights_dtype, None, top_k, aligned=False),
-        replay=view(torch.float16, None, top_k, aligned=False) if replays else None,
+        replay=view(torch.int16, None, top_k, aligned=False) if replays else None,
+        scale="float32",
     )
     constants: dict[str, int | str] = dict(
         FORMULA=formula_of(method, normalize),
@@ -54,7 +56,7 @@ def _choose(
         SLOTS=slots,
     )
     kernel = "fi_moe.routing.kernels.route:route"
-    return Spec(kernel, arch, {**arguments, "scale": "float32"}, constants, dict(num_warps=tokens)), tokens
+    return Spec(kernel, arch, arguments, constants, dict(num_warps=tokens)), tokens
 
 
 def route(
@@ -78,5 +80,4 @@ def route(
             gpu.card.arch, experts, method, top_k, groups, kept_groups, normalize, logits.dtype,
             None if bias is None else bias.dtype, weights_dtype, replay is not None,
         )  # fmt: skip
-        replay = None if replay is None else replay.view(torch.float16)  # a dtype that launchers take
         gpu.launch(spec, (ceil_div(tokens, step), 1, 1), logits, bias, ids, weights, replay, scale)

@@ -27,7 +27,7 @@ def _best(scores: torch.Tensor, count: int) -> torch.Tensor:
 
 def _best_in_groups(scores: torch.Tensor, count: int, groups: int, kept_groups: int) -> torch.Tensor:
     size = scores.shape[1] // groups
-    group_scores = _nan_as_highest(scores).unflatten(1, (groups, size)).topk(2).values.sum(2)
+    group_scores = _nan_as_highest(scores).reshape(len(scores), groups, size).topk(2).values.sum(2)
     kept = _best(group_scores, kept_groups).sort().values
     candidates = (kept[:, :, None] * size + torch.arange(size, device=scores.device)).flatten(1)
     return candidates.gather(1, _best(scores.gather(1, candidates), count))

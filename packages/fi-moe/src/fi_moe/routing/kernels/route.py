@@ -138,5 +138,5 @@ def route(
     chosen_logits = tl.load(_along_lanes(logits, (tokens[:, None], chosen)), is_slot, -INFINITY).to(tl.float32)
     tl.store(_along_lanes(ids, place), chosen, is_slot)
     if replay is not None:
-        tl.store(_along_lanes(replay, place), chosen.to(tl.int16).to(tl.float16, bitcast=True), is_slot)
+        tl.store(_along_lanes(replay, place), chosen, is_slot)
     tl.store(_along_lanes(weights, place), _weigh(chosen_logits, everything, scale, FORMULA), is_slot)
