@@ -19,7 +19,7 @@ def _prepared(model: Model, plain: Weights) -> fi_moe.Experts:
     *weights, b1, b2 = plain
     w1, w2 = (fi_gemm.Quantized(format, data, scales) if format else data for format, data, scales in weights)
     shaping: dict[str, Any] = dict(alpha=ALPHA, beta=BETA, limit=LIMIT) if model.is_biased else {}
-    return fi_moe.prepare_experts(w1, w2, b1=b1, b2=b2, **shaping)
+    return fi_moe.prepare_experts(w1, w2, b1=b1, b2=b2, total_experts=model.experts, **shaping)
 
 
 def our_api(model: Model) -> Setup:

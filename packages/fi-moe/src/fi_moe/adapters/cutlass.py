@@ -160,7 +160,7 @@ def cutlass_fused_moe(
     b2 = check_bias("fc2_expert_biases", fc2_expert_biases, fc2)
     experts = as_experts(
         fc1, fc2, b1=b1, b2=None if tp_rank else b2, activation=activation, alpha=swiglu_alpha, beta=swiglu_beta,
-        limit=swiglu_limit, mid_factor=mid_factor, first_expert=ep_rank * count,
+        limit=swiglu_limit, mid_factor=mid_factor, first_expert=ep_rank * count, total_experts=ep_size * count,
     )  # fmt: skip
 
     hidden = Hidden(input, format="fp8" if format == "fp8" else None)
@@ -218,7 +218,7 @@ def cute_dsl_fused_moe_bf16(
     check_swiglu(activation, count, swiglu_alpha=alpha, swiglu_beta=beta, swiglu_limit=limit)
     experts = as_experts(
         w1, w2, activation=activation, pairing="up_first" if activation == "relu2" else "up_32", alpha=alpha, beta=beta,
-        limit=limit, first_expert=local_expert_offset,
+        limit=limit, first_expert=local_expert_offset, total_experts=num_experts,
     )  # fmt: skip
 
     hidden = Hidden(x)

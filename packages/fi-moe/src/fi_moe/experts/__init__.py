@@ -94,7 +94,7 @@ def run_experts(
     is_summed = slot_rows is None
     _experts(
         *hidden, ids, weights, *experts.operands, out, slot_rows, out.dtype, is_summed, weights_on_input,
-        batch_invariant,
+        batch_invariant, experts.total_experts,
     )  # fmt: skip
 
 

@@ -24,6 +24,7 @@ class _Layer(NamedTuple):
     mid_format: str | None  # and the second's
     mid_dtype: torch.dtype  # in which the first product stores it
     first_expert: int
+    total_experts: int
 
     @property
     def mid_width(self) -> int:
@@ -68,6 +69,7 @@ def experts(
     is_summed: bool,
     weights_on_input: bool,
     batch_invariant: bool,
+    total_experts: int | None,
 ) -> None:
     """With T tokens, k slots for each and E local experts. Tensors may have any strides. Only T may be 0.
 
@@ -86,6 +88,7 @@ def experts(
     slot_rows       Only if not `is_summed`: int32 `[T, k]`, each slot's row of `out`, or -1.
     weights_on_input
                     With k = 1 and "fp8" states: the weight multiplies the token, and not its result.
+    total_experts   On all ranks. It only tells how many rows to choose the tiles for.
     """
     if hidden.dtype is torch.float32:
         raise ValueError("hidden has dtype torch.float32, but on a GPU needs torch.bfloat16 or torch.float16")
@@ -105,9 +108,9 @@ def experts(
         hidden, w2, out, None, w2_scales, None, w2_factor, b2, w_format=w_format, w_layout=w2_layout, w_order=w2_order,
         w_constant=w_constant, batch_invariant=batch_invariant, shaping=Shaping(out_factor=out_factor),
     )  # fmt: skip
-    mid_dtype = torch.bfloat16 if hidden_format else hidden.dtype
     x_format, mid_format = inner_formats(hidden_format, w_format)
-    layer = _Layer(up, down, hidden_layout, x_format, mid_format, out_dtype if mid_format else mid_dtype, first_expert)
+    mid_dtype = out_dtype if mid_format else torch.bfloat16 if hidden_format else hidden.dtype
+    layer = _Layer(up, down, hidden_layout, x_format, mid_format, mid_dtype, first_expert, total_experts or len(w1))
     step = _tokens_at_once(layer, tokens, top_k)
     if step == tokens:
         return _run(gpu, layer, 0, ids, None if weights_on_input else weights, out, slot_rows)
@@ -134,10 +137,11 @@ def _run(
     """One piece, from token `first`. Without `slot_rows`, `out` gets the sum."""
     (tokens, top_k), count = ids.shape, layer.up.w.shape[0]
     rows = tokens * top_k
+    likely_rows = ceil_div(rows * count, layer.total_experts)
     x, x_scales, x_format = _first_input(gpu, layer, first, tokens)
     mid, row_ids = out.new_empty((rows, layer.mid_width), dtype=layer.mid_dtype), out.new_empty(rows, dtype=torch.int32)
     up = layer.up._replace(
-        x=x, out=mid, x_scales=x_scales, x_format=x_format, all_rows=rows, tiles=ids, row_ids=row_ids
+        x=x, out=mid, x_scales=x_scales, x_format=x_format, all_rows=likely_rows, tiles=ids, row_ids=row_ids
     )
     tile_rows = choose_tile_rows(gpu, up)  # for which any tensor may stand for the list
     tiles = row_ids.new_empty((1 + most_tiles(rows, count, True, tile_rows), 4))
@@ -149,7 +153,7 @@ def _run(
     x, x_scales = _quantize(gpu, mid, layer.mid_format, is_gathered=False) if layer.mid_format else (mid, None)
     results = out.new_empty((rows, out.shape[1])) if slot_rows is None else out
     down = layer.down._replace(
-        x=x, out=results, x_scales=x_scales, x_format=layer.mid_format, all_rows=up.all_rows, tiles=tiles,
+        x=x, out=results, x_scales=x_scales, x_format=layer.mid_format, all_rows=likely_rows, tiles=tiles,
         tile_rows=tile_rows,
     )  # fmt: skip
     multiply(gpu, down)

@@ -171,7 +171,7 @@ def _experts(**given: Any) -> TraceTemplate:
         "topk_ids": slots(param="ids", dtype="int32", description="Each token's experts."),
         "topk_weights": slots(param="weights", dtype="float32", description="Their weights."),
     }
-    return template(given, f"prerouted_topk{given['ids'].shape[1]}", (inputs, {}), {}, {}, {})
+    return template(given, f"prerouted_topk{given['ids'].shape[1]}", (inputs, {}), {}, {}, {"total_experts": None})
 
 
 TEMPLATES = {"experts": _experts}

@@ -54,6 +54,7 @@ class Experts(NamedTuple):
     """What `prepare_experts` returns. All but `operands` is public."""
 
     local_experts: int
+    total_experts: int | None
     hidden_size: int
     intermediate_size: int
     format: str | None
@@ -74,6 +75,7 @@ def prepare_experts(
     limit: Tensor | float | None = None,
     intermediate_scale: Tensor | float | None = None,
     first_expert: int = 0,
+    total_experts: int | None = None,
 ) -> Experts:
     """Check and repack `w1 [E, 2I, H]` and `w2 [E, H, I]`, the experts from `first_expert` on, for `moe`.
 
@@ -96,7 +98,7 @@ def prepare_experts(
         second = second._replace(factor=(1 if second.factor is None else second.factor) / mid_factor[:, None])
     return as_experts(
         first, second, b1=b1, b2=b2, activation=activation, pairing=pairing, alpha=alpha, beta=beta, limit=limit,
-        mid_factor=mid_factor, first_expert=first_expert,
+        mid_factor=mid_factor, first_expert=first_expert, total_experts=total_experts,
     )  # fmt: skip
 
 
@@ -115,6 +117,7 @@ def as_experts(
     mid_factor: Tensor | None = None,
     out_factor: Tensor | None = None,
     first_expert: int = 0,
+    total_experts: int | None = None,
 ) -> Experts:
     """Checks, and copies nothing. It takes every arrangement that launch.py describes."""
     if activation not in _ACTIVATIONS:
@@ -140,7 +143,9 @@ def as_experts(
         "up_first" if activation == "relu2" else pairing, _ACTIVATIONS[activation],
         check_integer("first_expert", first_expert, 0, 2**31 - 1 - count), w1.is_constant and w2.is_constant,
     )  # fmt: skip
-    return Experts(count, hidden_size, intermediate_size, w1.format, operands)
+    if total_experts is not None:
+        check_integer("total_experts", total_experts, first_expert + count)
+    return Experts(count, total_experts, hidden_size, intermediate_size, w1.format, operands)
 
 
 def _check_weights(w1: Prepared, w2: Prepared, activation: str) -> tuple[int, int, int]:

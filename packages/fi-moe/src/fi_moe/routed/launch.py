@@ -63,5 +63,5 @@ def routed_experts(
         gpu, hidden, hidden_scales, hidden_factor, hidden_format, hidden_layout, ids, weights, w1, w1_scales, w1_factor,
         b1, w2, w2_scales, w2_factor, b2, alpha, beta, limit, gate_factor, mid_factor, out_factor, w_format, w1_layout,
         w2_layout, w1_order, w2_order, pairing, activation, first_expert, w_constant, out, slot_rows, out_dtype,
-        is_summed, weights_on_input, batch_invariant,
+        is_summed, weights_on_input, batch_invariant, max(logits.shape[1], len(w1)),
     )  # fmt: skip

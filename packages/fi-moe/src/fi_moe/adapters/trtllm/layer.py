@@ -54,7 +54,6 @@ class Dims(NamedTuple):
 class Layer(NamedTuple):
     hidden: Hidden
     experts: Experts
-    num_experts: int
     weights_on_input: bool = False
 
     def from_logits(
@@ -62,7 +61,9 @@ class Layer(NamedTuple):
     ) -> list[Tensor]:
         """`settings` are those of `check_router`."""
         router = check_router(logits, *settings, names=_NAMES)  # type: ignore[misc]
-        check_shape("routing_logits", logits, (logits.dtype,), (self.hidden.data.shape[0], self.num_experts))
+        check_shape(
+            "routing_logits", logits, (logits.dtype,), (self.hidden.data.shape[0], self.experts.total_experts or 0)
+        )
         replay = replay_rows("routing_replay_out", replay, router)
         out, slot_rows = self._outputs(router.top_k, do_finalize, output)
         weights = None if slot_rows is None else torch.empty_like(slot_rows, dtype=torch.bfloat16)
@@ -242,5 +243,6 @@ def _layer(
         first, second, b1=check_bias("gemm1_bias", biases[0], first), b2=check_bias("gemm2_bias", biases[1], second),
         activation=activation, pairing="up_first" if is_deepseek else "up_1", alpha=alpha, beta=beta, limit=limit,
         gate_factor=gate_factor, mid_factor=mid_factor, out_factor=out_factor, first_expert=offset,
+        total_experts=num_experts,
     )  # fmt: skip
-    return Layer(hidden, experts, num_experts)
+    return Layer(hidden, experts)
