@@ -4,7 +4,7 @@ from fi_gemm.matmul.piece import MULTIPLIED_AS_FP8, Piece, Shaping, most_tiles
 from fi_gemm.matmul.reference import grouped_matmul
 from fi_gemm.matmul.routes import choose_tile_rows, multiply
 from fi_gemm.matmul.weights import Prepared, as_given
-from fi_gemm.quantize.launch import quantize, widen
+from fi_gemm.quantize.launch import quantize_rows, widen
 
 __all__ = [
     "MULTIPLIED_AS_FP8",
@@ -16,6 +16,6 @@ __all__ = [
     "grouped_matmul",
     "most_tiles",
     "multiply",
-    "quantize",
+    "quantize_rows",
     "widen",
 ]

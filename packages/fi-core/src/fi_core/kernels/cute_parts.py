@@ -237,9 +237,15 @@ def copy_converted(source, destination):
     cute.autovec_copy(converted, destination)
 
 
-def read_once_policy():
-    """For `load_words`: such lines leave L2 first, so that a stream does not push out tables, code and scratch."""
-    return cute.arch.inline_ptx("createpolicy.fractional.L2::evict_first.b64 {$w0};", write_only_types=[Int64])
+def read_once_policy(condition=None):
+    """Lines that are loaded with it leave L2 first, so that a stream does not push out tables, code and scratch."""
+
+    def policy(name):
+        return cute.arch.inline_ptx(f"createpolicy.fractional.L2::evict_{name}.b64 {{$w0}};", write_only_types=[Int64])
+
+    return (
+        policy("first") if condition is None else Int64(cutlass.select_(condition, policy("first"), policy("normal")))
+    )
 
 
 def load_words(address, policy=None, count=4):

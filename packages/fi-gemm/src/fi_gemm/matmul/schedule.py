@@ -34,12 +34,16 @@ class Sizes(NamedTuple):
     grouping: str | None  # "ragged" or "masked", if only the device knows the groups' sizes
     tile_rows: int = 0  # if they are already chosen
 
+    @property
+    def weights_read(self) -> float:
+        """As many as are likely, where only the device knows. The same goes for `tiles_down`."""
+        return self.groups * (-math.expm1(-self.rows / self.groups) if self.grouping == "ragged" else 1)
+
     def tiles_down(self, tokens: int) -> float:
-        """As many as are likely, where only the device knows."""
         if self.grouping != "ragged":
             return self.groups * ceil_div(self.rows // self.groups, tokens)
-        used = min(self.groups, self.rows)
-        return max(used, self.rows / tokens + 0.38 * used)
+        # Routing is uneven, so take the groups' sizes to be exponentially distributed.
+        return self.weights_read / -math.expm1(-tokens * self.weights_read / self.rows)
 
 
 def _tiling(card: Card, operands: Operands, tokens: int, features: int, residents: int, sharers: int = 0) -> Tiling:
@@ -107,7 +111,10 @@ def _nanoseconds(card: Card, operands: Operands, sizes: Sizes, tiling: Tiling, p
     working += (ceil_div(turns, tiling.residents) - 1) * (leaving + (1100 if tiling.is_persistent else 1600))
 
     # The card. Blocks that could each have had an SM may crowd onto half of them.
-    streaming = min(sizes.groups, sizes.rows) * sizes.width * sizes.depth * operands.w_bits / 8 / 3000
+    streaming = sizes.weights_read * sizes.width * sizes.depth * operands.w_bits / 8 / 3000
+    if sizes.grouping:
+        streaming *= (down / sizes.weights_read) ** 0.25  # L2 may have lost a weight before its next tile comes
+        leaving += tiling.residents * max(arriving, multiplying) / 2  # the last wave cannot be planned to be full
     streaming *= 1.22 if turns < tiling.residents else 1
     return math.sqrt(math.hypot(working**2, streaming**2)) + leaving + 1200 * (tiling.sharers > 1)
 

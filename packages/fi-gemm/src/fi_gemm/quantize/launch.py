@@ -64,7 +64,7 @@ def _cover(gpu: Gpu, spec: Spec, tile: Tile, shape: tuple[int, ...], *arguments:
 
 @functools.cache
 def _quantize_spec(arch: int, tile: Tile, format: str, layout: str, is_gated: bool, whole: bool, *kinds: Kind) -> Spec:
-    views = _views("x data scales factor global_scale counts", kinds)
+    views = _views("x data scales factor global_scale counts needed_rows", kinds)
     assert kinds[1]
     most = 6.0 if format in FP4_FORMATS else torch.finfo(kinds[1][0]).max
     block = 128 * 128 if format == "fp8_128x128" else BLOCK_SIZES.get(format, 0)
@@ -87,6 +87,16 @@ def quantize(
     is_inverse: bool,
     is_gated: bool,
 ) -> None:
+    _quantize(gpu, (x, data, scales, factor, global_scale, counts, None), format, layout, is_inverse, is_gated)
+
+
+def quantize_rows(gpu: Gpu, x: Tensor, data: Tensor, scales: Tensor | None, format: str, count: Tensor | None) -> None:
+    """At least the first `count[0]` rows, or all."""
+    _quantize(gpu, (x, data, scales, None, None, None, count), format, "linear", False, False)
+
+
+def _quantize(gpu: Gpu, tensors: tuple[Any, ...], format: str, layout: str, is_inverse: bool, is_gated: bool) -> None:
+    x, data, scales, _, _, counts, _ = tensors
     *groups, rows, columns = data.shape
     if not (elements := x.numel()):
         return
@@ -97,7 +107,6 @@ def quantize(
         rows, columns = scales.shape[-2], scales.shape[-1] * BLOCK_SIZES[format]
     tiles = GATED_TILES if is_gated else QUANTIZE_TILES
     tile = SQUARE_TILE if format == "fp8_128x128" else _tile(gpu, tiles, elements, columns)
-    tensors = x, data, scales, factor, global_scale, counts
     spec = _quantize_spec(gpu.card.arch, tile, format, layout, is_gated, whole, *map(_kind, tensors))
     errors = 0 if counts is None else gpu.error_record("quantize")
     _cover(gpu, spec, tile, (*groups, rows, columns), *tensors, int(is_inverse), errors)

@@ -7,7 +7,16 @@ from torch import Tensor
 
 from fi_core import Gpu
 from fi_core.sizes import ceil_div
-from fi_gemm.parts import MULTIPLIED_AS_FP8, Piece, Shaping, choose_tile_rows, most_tiles, multiply, quantize, widen
+from fi_gemm.parts import (
+    MULTIPLIED_AS_FP8,
+    Piece,
+    Shaping,
+    choose_tile_rows,
+    most_tiles,
+    multiply,
+    quantize_rows,
+    widen,
+)
 from fi_moe.experts import slots
 from fi_moe.experts.reference import inner_formats
 
@@ -149,8 +158,9 @@ def _run(
     slots.sort(gpu, ids, layer.first_expert, count, tile_rows, first_row, places, row_ids, tiles)
     multiply(gpu, up._replace(tiles=tiles, tile_rows=tile_rows))
 
-    # Rows that no tile covers hold anything. They are quantised too, each by itself, and then never read.
-    x, x_scales = _quantize(gpu, mid, layer.mid_format, is_gathered=False) if layer.mid_format else (mid, None)
+    # Rows that no tile covers hold anything. Some are quantised too, each by itself, and then never read.
+    used_rows = tiles[0, 2:3] if layer.mid_format and likely_rows < rows else None
+    x, x_scales = _quantize(gpu, mid, layer.mid_format, False, used_rows) if layer.mid_format else (mid, None)
     results = out.new_empty((rows, out.shape[1])) if slot_rows is None else out
     down = layer.down._replace(
         x=x, out=results, x_scales=x_scales, x_format=layer.mid_format, all_rows=likely_rows, tiles=tiles,
@@ -175,11 +185,13 @@ def _first_input(gpu: Gpu, layer: _Layer, first: int, tokens: int) -> tuple[Tens
     return x, scales, format
 
 
-def _quantize(gpu: Gpu, x: Tensor, format: str, is_gathered: bool) -> tuple[Tensor, Tensor | None]:
+def _quantize(
+    gpu: Gpu, x: Tensor, format: str, is_gathered: bool, count: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     """A product reads one scale from each row of a tile at a time, so adjacent rows get adjacent scales."""
     (rows, width), dtype = x.shape, torch.float8_e4m3fn
     data, scales, blocks = x.new_empty((rows, width), dtype=dtype), None, ceil_div(width, 128)
     if format == "fp8_1x128":
         scales = x.new_empty_strided((rows, blocks), (blocks, 1) if is_gathered else (1, rows), dtype=torch.float32)
-    quantize(gpu, x, data, scales, None, None, None, format, "linear", dtype, 1, False, False)
+    quantize_rows(gpu, x, data, scales, format, count)
     return data, scales

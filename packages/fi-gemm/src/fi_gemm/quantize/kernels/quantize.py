@@ -17,6 +17,7 @@ def quantize(
     factor,
     global_scale,
     counts,
+    needed_rows,  # later rows may be left unwritten
     is_inverse,
     errors,
     row_tiles,
@@ -38,6 +39,9 @@ def quantize(
     live_rows, depth = height(x), width(x) // (2 if GATED else 1)
     wait_for_inputs()
 
+    if needed_rows is not None:
+        if first_row >= tl.load(needed_rows.ptr):
+            return
     multiplier = 1.0
     if global_scale is not None:
         which = own_or_only(group, global_scale.shape[0])

@@ -60,13 +60,17 @@ def _count_others(ids, counts, run, first_expert, experts, RUN: tl.constexpr, BI
 
 @triton.jit
 def _list_tiles(tiles, sizes, slot_count, tile_shift, nth, step):
-    """Write every `step`th tile of each expert, from its `nth`, in the form that fi-gemm's products read."""
+    """Write every `step`th tile of each expert, from its `nth`, in the form that fi-gemm's products read.
+
+    The list's third word, which they ignore, gets the number of rows.
+    """
     expert, tile_rows = tl.arange(0, sizes.shape[0]), 1 << tile_shift
     count = (sizes + tile_rows - 1) >> tile_shift
     end, last_tile = tl.cumsum(sizes, 0), tl.cumsum(count, 0)
     if nth == 0:
         tl.store(tiles.ptr + tl.zeros_like(expert), last_tile, expert == sizes.shape[0] - 1)
         tl.store(tiles.ptr + 1, 0)
+        tl.store(tiles.ptr + 2 + tl.zeros_like(expert), end, expert == sizes.shape[0] - 1)
     while nth << tile_shift < slot_count:
         record, left = tiles.ptr + 4 * (1 + last_tile - count + nth), sizes - (nth << tile_shift)
         tl.store(record, expert, left > 0)

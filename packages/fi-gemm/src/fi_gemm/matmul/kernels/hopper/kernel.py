@@ -61,7 +61,7 @@ class Product:
         self.activation, self.pairing, self.is_blocked = activation, pairing, is_blocked
         self.starts_early, self.is_out_wide, self.tiling = starts_early, is_out_wide, Tiling(**tiling)
         self.warps = 4 * self.tiling.teams  # that multiply
-        self.copiers = 2 if self.tiling.tokens >= 64 else 1  # warps that gather x, if it is gathered
+        self.copiers = {64: 2, 128: 2, 256: 3}.get(self.tiling.tokens, 1)  # warps that gather x, if it is gathered
         self.block_size = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}.get(w_format, 128)
         self.byte_holds = 2 if w_format.endswith("fp4") else 1
 
@@ -141,7 +141,7 @@ class Product:
             if const_expr(tiling.is_persistent):
                 cute.arch.setmaxregister_decrease(_LOADER_REGISTERS)
             if warp == self.warps:
-                LoadWeights(self, tiles, w_buffer, w_map, w_scales).run(not self.starts_early)
+                LoadWeights(self, tiles, w_buffer, w_map, w, w_scales).run(not self.starts_early)
             elif const_expr(is_gathered):
                 if warp <= self.warps + self.copiers:
                     GatherRows(self, tiles, x_buffer, x, x_scales, row_ids, warp - self.warps - 1).run()

@@ -104,12 +104,13 @@ class Load(Worker):
 class LoadWeights(Load):
     draws_tickets = True
 
-    def __init__(self, config, tiles, buffer, descriptor, scales):
+    def __init__(self, config, tiles, buffer, descriptor, w, scales):
         if scales is not None:
             blocks = ceil_div(tiles.depth, config.block_size)
             scales = Scales(scales, config.w_format, config.w_layout, tiles.columns << tiles.is_gated, blocks)
         super().__init__(tiles, buffer, descriptor, scales, 1)
-        self.policy = None if config.tiling.is_persistent else read_once_policy()
+        # In rows that start between lines, two boxes share each line, so it must stay in L2.
+        self.policy = None if config.tiling.is_persistent else read_once_policy(in_units(w)[-1] & 7 == 0)
 
     def scale_address(self, tile, row):
         return self.scales.row_address(cutlass.max(tile.weight, 0), self.tiles.order.weight_row(tile, row))
@@ -165,7 +166,8 @@ class GatherRows(LoadRows):
     def first_rows(self):
         return [32 * self.warp + first for first in range(0, self.rows, 32 * self.warps)]
 
-    scale_rows = first_rows
+    def scale_rows(self):
+        return [cutlass.min(first, max(self.rows - 32, 0)) for first in self.first_rows()]
 
     def x_row(self, tile, row):
         return self.row_ids[super().x_row(tile, row)]
@@ -178,18 +180,18 @@ class GatherRows(LoadRows):
     def start_boxes(self, tile, step, first, offsets):
         for index in cutlass.range_constexpr(len(offsets)):
             if self.first_rows()[index] < tile.rows:
-                self.copy_rows(tile, step, first, self.first_rows()[index], offsets[index])
+                self.copy_rows(step, first, self.first_rows()[index], offsets[index])
         return 0
 
-    def copy_rows(self, tile, step, first_box, first_row, offsets):
-        chunk, size = self.lane & 7, self.x.element_type.width // 8
+    def copy_rows(self, step, first_box, first_row, offsets):
+        """Rows past the tile's last repeat it, which takes fewer instructions than leaving them out."""
+        chunk, fours = self.lane & 7, range(0, min(self.rows, 32), 4)
         start = Int32(self.destination(step, 0, first_row).toint()) + ROW_BYTES * (self.lane >> 3)
-        source = self.x.iterator.toint() + (first_box * ROW_BYTES + 16 * chunk)
-        left = self.tiles.depth * size - first_box * ROW_BYTES - 16 * chunk
-        for four in range(0, min(self.rows, 32), 4):
-            row = four + (self.lane >> 3)
-            address = source + 16 * Int64(Uint32(cute.arch.shuffle_sync(offsets, row)))
+        starts = [start + 16 * (chunk ^ four + (self.lane >> 3)) for four in (0, 4)]
+        byte = first_box * ROW_BYTES + 16 * chunk
+        source, left = self.x.iterator.toint() + byte, self.tiles.depth * (self.x.element_type.width // 8) - byte
+        offsets = [Uint32(cute.arch.shuffle_sync(offsets, four + (self.lane >> 3))) for four in fours]
+        for four, offset in zip(fours, offsets, strict=True):
             for box in range(self.buffer.stage_boxes):
-                target = start + (box * self.rows + four) * ROW_BYTES + 16 * (chunk ^ row & 7)
-                present = (first_row + row < tile.rows) & (left > box * ROW_BYTES)
-                copy_or_zero(target, address + box * ROW_BYTES, Int32(present))
+                target = starts[four // 4 % 2] + (box * self.rows + four) * ROW_BYTES
+                copy_or_zero(target, source + 16 * Int64(offset) + box * ROW_BYTES, Int32(left > box * ROW_BYTES))
