@@ -63,6 +63,8 @@ def test_up_to_31_requests_split_their_keys_with_no_planner(requests, kernels):
     [
         pytest.param(128, 1, 128, True, (DIRECT, 64), id="a short prompt"),
         pytest.param(512, 1, 512, True, (DIRECT, 128), id="a prompt that fills the card"),
+        pytest.param(640, 2, 640, True, (DIRECT, 128), id="whole prompts are not split"),
+        pytest.param(780, 12, 780, True, (PLANNER, 64), id="prompts that would leave tall tiles empty"),
         pytest.param(8192, 1, 8192, True, (PLANNER, 128), id="a long prompt"),
         pytest.param(64, 1, 65_536, True, (DIRECT + MERGE, 128), id="a chunk on a long prefix"),
         pytest.param(4096, 8, 65_536, True, (PLANNER + MERGE, 128), id="many chunks"),

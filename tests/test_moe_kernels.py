@@ -33,7 +33,7 @@ def check_sort(ids, first, experts, tile_rows, first_row=0):
     local = local.where((local >= 0) & (local < experts), experts)
     sizes = local.bincount(minlength=experts + 1)[:experts].tolist()
     order, listed = local.argsort(stable=True)[: sum(sizes)], tile_list(sizes, tile_rows)
-    listed[0, 2:] = UNWRITTEN
+    listed[0, 2], listed[0, 3] = sum(sizes), UNWRITTEN
 
     def unwritten(*shape):
         return torch.full(shape, UNWRITTEN, dtype=torch.int32, device=ids.device)
