@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fi_core import Card
-from fi_core.sizes import ceil_div
+from fi_core.sizes import ceil_div, round_up
 from fi_gemm.matmul.kernels.tiling import Tiling
 
 _MOST_PARTS = 8
@@ -119,7 +119,7 @@ def _nanoseconds(card: Card, operands: Operands, sizes: Sizes, tiling: Tiling, p
     return math.sqrt(math.hypot(working**2, streaming**2)) + leaving + 1200 * (tiling.sharers > 1)
 
 
-def ways(card: Card, operands: Operands, sizes: Sizes) -> Iterator[tuple[Tiling, int]]:
+def _ways(card: Card, operands: Operands, sizes: Sizes) -> Iterator[tuple[Tiling, int]]:
     """The tilings that suit these sizes, each with the parts into which it could split K."""
     most_rows = sizes.rows if sizes.grouping == "ragged" else sizes.rows // sizes.groups
     most_rows = min(max(2 * most_rows - 1, 8), 128 if sizes.grouping == "masked" else 256)
@@ -131,7 +131,18 @@ def ways(card: Card, operands: Operands, sizes: Sizes) -> Iterator[tuple[Tiling,
 
 
 def choose(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int] | None:
-    return min(ways(card, operands, sizes), key=lambda way: _nanoseconds(card, operands, sizes, *way), default=None)
+    """Rows are rounded up, so that few choices are ever worked out, and a warm-up can meet them all."""
+    if sizes.grouping == "ragged":
+        rows = round_up(sizes.rows, 1 << max(sizes.rows.bit_length() - 3, 0))
+    else:
+        each = sizes.rows // sizes.groups
+        rows = sizes.groups * round_up(each, 8 if each <= 256 else 32)
+    return _quickest(card, operands, sizes._replace(rows=rows))
+
+
+@functools.lru_cache(4096)
+def _quickest(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int] | None:
+    return min(_ways(card, operands, sizes), key=lambda way: _nanoseconds(card, operands, sizes, *way), default=None)
 
 
 def choose_invariant(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int] | None:
