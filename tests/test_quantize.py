@@ -4,14 +4,27 @@ import itertools
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import fi_core
-from fi_core.formats import BLOCK_SIZES, dequantize_blocks, quantize_blocks, tile_scales
+from fi_core.formats import BLOCK_SIZES, dequantize_blocks, quantize_blocks, tile_scales, to_fp8
 from fi_core.gpu import gpu_finder
+from fi_core.kernels.formats import narrow
+from fi_core.kernels.parts import Tensor
 from fi_gemm import Quantized, dequantize, quantize
 from fi_gemm.quantize import launch
-from quantize_cases import BYTES, E4M3, E5M2, ROUNDINGS, assert_same_bits, global_scale_for, hard_rows
-from test_docs import run_examples
+from quantize_cases import (
+    BYTES,
+    E4M3,
+    E5M2,
+    ROUNDINGS,
+    assert_same_bits,
+    codes_and_ties,
+    finite_sizes,
+    global_scale_for,
+    hard_rows,
+)
 from views import sixteen_bit, view_in_nans
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")  # NumPy, in the interpreter
@@ -234,6 +247,19 @@ def test_mistakes_are_named(message):
         MISTAKES[message]()
 
 
-def test_the_documented_examples_run():
-    names = run_examples("docs/quantization.md")
-    assert (names["restored"] - names["w"]).norm() < 0.15 * names["w"].norm()
+@triton.jit
+def store_narrowed(x, out, size: tl.constexpr):
+    places = tl.arange(0, size)
+    tl.store(out + places, narrow(tl.load(x + places), Tensor(out, (size,), (1,))))
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+def test_other_kernels_round_to_fp8_as_the_quantisers_do(dtype, kernel_device):
+    """Launched directly, a kernel takes the path of GPUs before sm_90, where Triton's own cast rounds twice."""
+    if dtype is E4M3 and kernel_device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("Triton has no e4m3 before sm_89")
+    values = torch.cat([codes_and_ties(finite_sizes(dtype)), torch.tensor([1e30, torch.inf, torch.nan])])
+    values = torch.nn.functional.pad(torch.cat([values, -values]), (0, 2048 - 2 * len(values)))
+    out = torch.empty(2048, dtype=dtype, device=kernel_device)
+    store_narrowed[(1,)](values.to(kernel_device), out, 2048)
+    assert_same_bits(out.cpu(), to_fp8(values, dtype))

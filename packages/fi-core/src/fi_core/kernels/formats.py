@@ -22,10 +22,11 @@ def widen(x, dtype: tl.constexpr):
 
 @triton.jit
 def narrow(x, tensor):
-    """Round fp32 values for storing in `tensor`, to nearest even. e4m3 saturates."""
-    if tensor.ptr.dtype.element_ty == tl.uint8:
-        x = encode_fp8(x, 448.0)
-    return x.to(tensor.ptr.dtype.element_ty)
+    """Round fp32 values for storing in `tensor`, to nearest even. FP8 saturates."""
+    DTYPE: tl.constexpr = tensor.ptr.dtype.element_ty
+    if DTYPE.primitive_bitwidth == 8:
+        x = encode_fp8(x, 57344.0 if tl.float8e5 == DTYPE else 448.0).to(DTYPE, bitcast=True)
+    return x.to(DTYPE)
 
 
 @triton.jit
