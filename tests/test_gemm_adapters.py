@@ -17,6 +17,7 @@ import fi_gemm
 import fi_trace
 from fi_core.examples import Inputs
 from fi_core.testing import assert_matches
+from fi_gemm.adapters.products import dense
 from fi_gemm.adapters.products.examples import EXAMPLES
 
 BF16, FP16, E4M3, E5M2 = torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2
@@ -217,6 +218,22 @@ def test_blockscale_quantises_16_bit_operands(weight_is_fp8, call):
     if not weight_is_fp8:
         b, b_scale, w = w.to(BF16), None, through_fp8(w.to(BF16), 128)
     assert_matches(call(fi_gemm.fp8_blockscale_gemm_sm90, a, b, None, b_scale), through_fp8(a, 1) @ w.T)
+
+
+def test_blockscale_quantises_a_long_input_in_pieces(device, monkeypatch):
+    a, (b, b_scale, w) = normal(600, 128), with_fp32_scales(128, 64, 128)
+    heights = []
+    monkeypatch.setattr(dense, "_QUANTIZED_AT_ONCE", 300 * 128)
+    monkeypatch.setattr(dense, "quantize", lambda x, format: heights.append(len(x)) or fi_gemm.quantize(x, format))
+    out = fi_gemm.fp8_blockscale_gemm_sm90(a.to(device), b.to(device), None, b_scale.to(device))
+    assert heights == [256, 256, 88]
+    assert_matches(out, through_fp8(a, 1) @ w.T)
+
+
+def test_a_granularity_that_is_no_triple_is_named():
+    b, scale, _ = with_fp32_scales(128, 128, 128)
+    with pytest.raises(ValueError, match="scale_granularity_mnk is 128"):
+        fi_gemm.gemm_fp8_nt_groupwise(b, b, scale, scale, "K", scale_granularity_mnk=128)
 
 
 def in_mode(mode, *scales):

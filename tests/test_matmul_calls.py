@@ -11,7 +11,6 @@ from fi_gemm.matmul import as_given
 from gemm_cases import BF16, E4M3, FP16, FP32, UNTOUCHED, Form, Problem, Side
 from gemm_forms import FP8_BLOCKS, MXFP4, OPTIONS, PLAIN, RAGGED, WIDENED
 from runtime_support import needs_compilers
-from test_docs import run_examples
 from trace_cases import command, consumer
 
 CPU = torch.device("cpu")
@@ -188,9 +187,14 @@ def test_every_form_is_recorded_and_replayed(tmp_path):
     assert len(consumer().TraceSet.from_path(tmp_path).definitions) == len(forms)
 
 
-def test_the_manual_runs():
-    out = run_examples("docs/gemm.md")["out"]
-    assert out.shape == (5, 64) and out.isfinite().all() and out.all()
+@pytest.mark.parametrize("name", ["x", "weight", "out"])
+@pytest.mark.parametrize(("strides", "is_copied"), [((1040, 1), False), ((2048, 2), True), ((512, 1), True)])
+def test_cublas_gets_no_matrix_that_torch_would_copy(name, strides, is_copied):
+    given = {name: torch.empty(1024, 1024, dtype=BF16, device="meta") for name in ("x", "weight", "out")}
+    given[name] = torch.empty_strided((1024, 1024), strides, dtype=BF16, device="meta")
+    with fi_core.dry_run("a100") as specs:
+        linear(**given)
+    assert bool(specs) == is_copied
 
 
 def general_specs(form, sizes, card):

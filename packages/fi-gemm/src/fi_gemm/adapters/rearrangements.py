@@ -17,9 +17,8 @@ def _rows(name: str, matrix: Tensor, multiple: int) -> int:
     if not isinstance(matrix, Tensor):
         raise TypeError(f"{name} is a {type(matrix).__name__}, but must be a tensor")
     if matrix.ndim != 2 or len(matrix) % multiple:
-        raise ValueError(
-            f"{name} has shape {tuple(matrix.shape)}, but needs 2 dimensions and a multiple of {multiple} rows"
-        )
+        rows = f" and a multiple of {multiple} rows" * (multiple > 1)
+        raise ValueError(f"{name} has shape {tuple(matrix.shape)}, but needs 2 dimensions{rows}")
     return len(matrix)
 
 

@@ -7,17 +7,15 @@ from fi_core import Operator, public
 from fi_core.checks import FLOATS, INDICES, check_or_allocate, check_shape, check_tensor
 from fi_core.formats import FORMATS, linear_scales
 from fi_gemm.matmul import launch, reference
-from fi_gemm.matmul.piece import MULTIPLIED_AS_FP8
+from fi_gemm.matmul.piece import GATED, MULTIPLIED_AS_FP8
 from fi_gemm.matmul.weights import Prepared, as_given, prepare
-from fi_gemm.quantize import Quantized
+from fi_gemm.quantize import Quantized, check_float_dtype
 
 __all__ = ["Prepared", "as_given", "grouped_linear", "linear", "prepare"]
 
 # One launcher serves both. Groups that are read on the device may leave rows alone, so their reference reads `out`.
 _matmul = Operator("matmul", reference=reference.matmul, launcher=launch.matmul, writes=["out"])
 _grouped_matmul = Operator("grouped_matmul", reference=reference.grouped_matmul, launcher=launch.matmul, writes=["out"])
-
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
 @public
@@ -145,14 +143,13 @@ def _check_finish(
             f"a shuffled weight needs a multiple of 32 rows and no activation, not {width} and {activation}"
         )
     if activation is not None:
-        if activation not in _ACTIVATIONS:
-            raise ValueError(f"activation is {activation!r}, but must be None or one of {', '.join(_ACTIVATIONS)}")
+        if activation not in GATED:
+            raise ValueError(f"activation is {activation!r}, but must be None or one of {', '.join(GATED)}")
         if width % 2:
             raise ValueError(f"activation needs a weight with an even number of rows, but it has {width}")
         width //= 2
     if dtype is not None:
-        if dtype not in FLOATS:
-            raise ValueError(f"out_dtype is {dtype}, but must be {' or '.join(map(str, FLOATS))}")
+        check_float_dtype("out_dtype", dtype)
         return width, dtype
     if out is not None:
         check_tensor("out", out, FLOATS)

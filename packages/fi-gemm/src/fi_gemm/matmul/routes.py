@@ -21,9 +21,14 @@ def _suits_cublas(piece: Piece) -> bool:
     x, w, out, bias = piece.x, piece.w, piece.out, piece.bias
     if x.shape[-2] <= _FEW_ROWS or out.numel() <= _FEW_RESULTS or piece.is_listed or piece.batch_invariant:
         return False
-    # torch would copy an operand that has neither rows nor columns contiguous.
-    is_plain = w.ndim == x.ndim and not (piece.w_order or piece.activation) and 1 in w.stride()[-2:]
+    is_plain = w.ndim == x.ndim and not (piece.w_order or piece.activation) and all(map(_is_blas_matrix, (x, w, out)))
     return is_plain and out.dtype is x.dtype and (bias is None or (bias.dtype is x.dtype and x.ndim == 2))
+
+
+def _is_blas_matrix(tensor: torch.Tensor) -> bool:
+    """Whether its rows or its columns are contiguous and apart. torch would copy any other."""
+    (rows, columns), (down, across) = tensor.shape[-2:], tensor.stride()[-2:]
+    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
 
 
 @torch.no_grad()

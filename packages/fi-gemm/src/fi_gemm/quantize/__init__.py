@@ -81,7 +81,7 @@ def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def check_float_dtype(name: str, dtype: torch.dtype) -> None:
     if dtype not in FLOATS:
-        raise ValueError(f"{name} is {dtype}, but must be {' or '.join(map(str, FLOATS))}")
+        raise ValueError(f"{name} is {dtype!r}, but must be {' or '.join(map(str, FLOATS))}")
 
 
 def checked_global_scale(name: str, scale: Tensor, groups: int = 1) -> Tensor:

@@ -24,6 +24,7 @@ from fi_gemm.quantize import Quantized, quantize
 from fi_gemm.quantize.value import FP4S
 
 _BLOCK_BYTES = 128
+_QUANTIZED_AT_ONCE = 56 * 10**6  # elements, which with their scales stay under 64 MB
 
 
 @public
@@ -141,7 +142,15 @@ def fp8_blockscale_gemm_sm90(
     out = output(out, out_dtype, input, weight.shape[0])
     x = None if input_scale is None else _scaled_input(input, input_scale)
     w = quantize(weight, "fp8_128x128") if weight_scale is None else _scaled_weight(weight, weight_scale)
-    return linear(quantize(input, "fp8_1x128") if x is None else x, w, out=out)
+    if x is not None:
+        return linear(x, w, out=out)
+    # A loop over pieces would fix the number of rows in a compiled graph.
+    if torch.compiler.is_compiling() or input.numel() <= _QUANTIZED_AT_ONCE:
+        return linear(quantize(input, "fp8_1x128"), w, out=out)
+    step = max(_QUANTIZED_AT_ONCE // input.shape[1] // 256, 1) * 256  # whole tiles
+    for rows, results in zip(torch.split(input, step), torch.split(out, step), strict=True):
+        linear(quantize(rows, "fp8_1x128"), w, out=results)
+    return out
 
 
 def _scaled_input(input: Tensor, scales: Tensor) -> Quantized:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fi_core.checks import FLOATS, FP8S, check_or_allocate, check_shape, check_tensor
 from fi_core.formats import BLOCK_SIZES, FP4_FORMATS, scale_shape
 from fi_gemm.matmul import Prepared
-from fi_gemm.quantize import Quantized
+from fi_gemm.quantize import Quantized, check_float_dtype
 from fi_gemm.quantize.value import FP4S, check_blocks, scale_bytes
 
 BF16, FP32 = (torch.bfloat16,), (torch.float32,)
@@ -39,8 +39,7 @@ def output(out: Tensor | None, dtype: torch.dtype | None, a: Tensor, width: int,
     """For the rows of `a`. With no `dtype`, a given output may have any, and a new one is bf16."""
     if dtype is None:
         dtype = out.dtype if isinstance(out, Tensor) and out.dtype in FLOATS else torch.bfloat16
-    elif dtype not in FLOATS:
-        raise ValueError(f"{name} is {dtype!r}, but must be {' or '.join(map(str, FLOATS))}")
+    check_float_dtype(name, dtype)
     return check_or_allocate("out", out, dtype, (*a.shape[:-1], width), a)
 
 
@@ -64,7 +63,7 @@ def groupwise(
     """The operands of the `fp8_nt_groupwise` family."""
     if mode not in ("MN", "K"):
         raise ValueError(f"scale_major_mode is {mode!r}, but must be 'MN' or 'K'")
-    if tuple(granularity) not in ((1, 128, 128), (128, 128, 128)):
+    if not isinstance(granularity, Sequence) or tuple(granularity) not in ((1, 128, 128), (128, 128, 128)):
         raise ValueError(f"scale_granularity_mnk is {granularity}, but must be (1, 128, 128) or (128, 128, 128)")
     x = block_scaled("a_scale", a, a_scale, _FORMAT_OF_GRANULARITY[granularity[0]], mode == "MN")
     return x, block_scaled("b_scale", b, b_scale, "fp8_128x128", mode == "MN")
