@@ -298,6 +298,8 @@ IDS, WEIGHTS = torch.zeros(3, 2, dtype=torch.int32), torch.ones(3, 2)
         (dict(alpha=torch.ones(3)), ValueError, r"alpha has shape \(3,\), but needs one element or \(4,\)"),
         (dict(beta="1"), TypeError, "beta is a str"),
         (dict(intermediate_scale=2.0), ValueError, "intermediate_scale was given, but needs weights in fp8"),
+        (dict(intermediate_scale=0), ValueError, "intermediate_scale is 0, but must be positive"),
+        (dict(limit=-7.0), ValueError, "limit is -7.0, but must be positive"),
         (dict(first_expert=-1), ValueError, "first_expert is -1"),
     ],
 )

@@ -263,3 +263,8 @@ def test_each_format_and_layout_has_its_own_definition():
     calls += [make().cutlass() for make in CUTLASS.values()] + [Ranked().cute_dsl()]
     names = [call.func.fi_trace(**call.keywords)["name"] for call in calls]
     assert len(set(names)) == len(names), names
+
+
+def test_interleaving_scales_has_a_definition():
+    scales = torch.zeros(2, 128, 4, dtype=torch.uint8)
+    assert fi_moe.interleave_moe_scales_for_sm90_mixed_gemm.fi_trace(scales=scales)["op_type"] == "rearrange"

@@ -26,6 +26,7 @@ CALLS = {
     ),
 }  # fmt: skip
 zeros = torch.zeros
+ODD_WEIGHT = dict(intermediate_size=4, gemm1_weights=zeros(4, 8, 256, dtype=E4M3))
 
 
 def bytes_of(*shape):
@@ -71,8 +72,11 @@ def bytes_of(*shape):
         ("cutlass", dict(fc2_expert_biases=zeros(256)), "fc2_expert_biases has shape (256,), but needs (4, 256)"),
         ("cutlass", dict(activation_type=6), "fc1_expert_weights has shape (4, 256, 256), but needs (4, 128, 256)"),
         ("cutlass fp8", dict(quant_scales=[zeros(4), zeros(2), zeros(4), zeros(1)]), "quant_scales[1] has shape (2,)"),
+        ("cutlass fp8", dict(input=zeros(7, 256, dtype=BF16)), "input has dtype torch.bfloat16, but FP8 weights need"),
+        ("cutlass deepseek", dict(use_deepseek_fp8_block_scale=False), "or use_deepseek_fp8_block_scale"),
         ("cutlass deepseek", dict(use_w4_group_scaling=True), "exclude each other"),
         ("cutlass mxfp4", dict(quant_scales=[bytes_of(4, 256, 8)] * 2), "(4, 256, 8), but needs (4, 4, 2, 16, 16)"),
+        ("deepseek", dict(use_shuffled_weight=True, **ODD_WEIGHT), "has 8 rows, but needs a multiple of 16"),
         ("cute_dsl", dict(w2_weight=zeros(4, 256, 48, dtype=BF16)), "w2_weight has 48 columns"),
         ("cute_dsl", dict(num_local_experts=None, local_expert_offset=0), "(4, 256, 256), but needs (8, 256, 256)"),
         ("cute_dsl", dict(activation_type=8, swiglu_limit=7.0), "swiglu_limit is given"),
@@ -131,6 +135,7 @@ class TestFp4:
     ("call", "name", "value"),
     [
         *(("bf16", "activation_type", number) for number in (0, 1, 2, 7, 9, 10, 12, 13)),
+        *(("bf16", "routing_method_type", method) for method in (11, fi_moe.RoutingMethodType.LogitBiasSigmoid)),
         *((call, "gemm1_lora_delta", zeros(1)) for call in ("bf16 routed", "mxfp8", "fp4 routed")),
         *((call, "per_token_scale", zeros(7)) for call in ("fp4", "fp4 routed")),
         *((call, "num_fused_shared_experts", 1) for call in ("deepseek", "fp4")),
@@ -155,3 +160,13 @@ def test_the_interleave_helpers_take_only_mxfp4():
         fi_moe.interleave_moe_scales_for_sm90_mixed_gemm(bytes_of(1, 64, 4), 128)
     with pytest.raises(ValueError, match="multiples of 64 rows and 4 columns"):
         fi_moe.interleave_moe_scales_for_sm90_mixed_gemm(bytes_of(1, 64, 90))
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_no_fp8_scale_that_counts_may_be_left_out(index):
+    call = CALLS["cutlass fp8"]()
+    call.keywords["quant_scales"][index] = None
+    with pytest.raises(TypeError, match=re.escape(f"quant_scales[{index}] is a NoneType")):
+        call()
+    with pytest.raises(TypeError, match="quant_scales is a float"):
+        call(quant_scales=1.0)

@@ -9,6 +9,7 @@ from fi_core.checks import FLOATS, check_integer, check_shape, check_tensor
 from fi_core.formats import BLOCK_SIZES, FP4_FORMATS, scale_shape
 from fi_gemm import Prepared
 from fi_moe.adapters.enums import ActivationType
+from fi_moe.experts.weights import by_expert
 
 BF16, FP32, E4M3 = (torch.bfloat16,), (torch.float32,), (torch.float8_e4m3fn,)
 SIXTEEN_BIT, FP4S = (torch.bfloat16, torch.float16), (torch.uint8, torch.float4_e2m1fn_x2)
@@ -49,8 +50,8 @@ def shapes_of(experts: int, hidden: int, intermediate: int, activation: str) -> 
 
 def check_by_expert(experts: int, **numbers: Tensor | None) -> None:
     for name, value in numbers.items():
-        if value is not None and check_tensor(name, value, FP32) != (experts,) and value.numel() != 1:
-            raise ValueError(f"{name} has shape {tuple(value.shape)}, but needs one element or ({experts},)")
+        if value is not None:
+            by_expert(name, value, experts)
 
 
 def check_swiglu(activation: str, experts: int, **numbers: Tensor | None) -> None:

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from fi_core import flashinfer_api, public
 from fi_core.checks import check_integer, check_shape, check_tensor
-from fi_core.formats import tile_scales
-from fi_gemm import Prepared
+from fi_gemm import Prepared, block_scale_interleave
 from fi_moe.adapters.arguments import (
     BYTE_SCALES,
     E4M3,
@@ -21,7 +20,6 @@ from fi_moe.adapters.arguments import (
     as_bytes,
     block_scales,
     check_bias,
-    check_by_expert,
     check_share,
     check_swiglu,
     refuse,
@@ -31,7 +29,7 @@ from fi_moe.adapters.arguments import (
 )
 from fi_moe.adapters.enums import ActivationType
 from fi_moe.experts import Hidden, check_routing, make_sum, run_experts
-from fi_moe.experts.weights import as_experts
+from fi_moe.experts.weights import as_experts, by_expert
 
 _ROUTING = "token_selected_experts", "token_final_scales"
 _NO_LIMIT = 3.4028234663852886e38
@@ -49,7 +47,7 @@ def interleave_moe_weights_for_sm90_mixed_gemm(weight: Tensor, quant_type: str =
     return as_bytes(weight).contiguous()
 
 
-@flashinfer_api
+@public
 def interleave_moe_scales_for_sm90_mixed_gemm(scales: Tensor, group_size: int = 32) -> Tensor:
     """MXFP4 scales `[E, rows, K / 32]` as `cutlass_fused_moe` takes them, `[E, rows / 64, K / 128, 16, 16]`."""
     if group_size != 32:
@@ -58,7 +56,7 @@ def interleave_moe_scales_for_sm90_mixed_gemm(scales: Tensor, group_size: int = 
     if rows % 64 or columns % 4:
         raise ValueError(f"scales has shape {(experts, rows, columns)}, but needs multiples of 64 rows and 4 columns")
     # The rows of one weight are the other's depth, so those of any whole layer fill their tiles.
-    tiled = tile_scales(as_bytes(scales), "linear" if rows % 128 else "128x4").contiguous()
+    tiled = as_bytes(scales).contiguous() if rows % 128 else block_scale_interleave(as_bytes(scales))
     return tiled.view(experts, rows // 64, columns // 4, 16, 16).view(scales.dtype)
 
 
@@ -71,6 +69,9 @@ def _format_of(input: Tensor, weights: Tensor, is_deepseek: bool, is_w4: bool) -
         raise NotImplementedError("use_w4_group_scaling is set for an FP8 input, but int4 weights are not implemented")
     if is_deepseek and input.dtype in E4M3:
         raise ValueError(f"input has dtype {input.dtype}, but use_deepseek_fp8_block_scale needs a 16-bit one")
+    if getattr(weights, "dtype", None) in E4M3 and not (is_deepseek or is_w4 or input.dtype in E4M3):
+        needed = "torch.float8_e4m3fn, or use_deepseek_fp8_block_scale"
+        raise ValueError(f"input has dtype {input.dtype}, but FP8 weights need {needed}")
     return "fp8_128x128" if is_deepseek else "mxfp4" if is_w4 else "fp8" if input.dtype in E4M3 else None
 
 
@@ -81,8 +82,7 @@ def _with_scales(data: Tensor, shape: Shape, format: str | None, all_scales: Seq
     if format == "fp8_128x128":
         return Prepared(data, shape, format, block_scales(name, scales, shape))
     if format == "fp8":
-        check_by_expert(shape[0], **{name: scales})
-        return Prepared(data, shape, format, factor=scales.reshape(-1, 1))
+        return Prepared(data, shape, format, factor=by_expert(name, scales, shape[0])[:, None])
     check_tensor(name, scales, (torch.int32, *BYTE_SCALES))
     check_shape(name, scales, (scales.dtype,), (shape[0], shape[1] // 64, shape[2] // 128, 16, 16 // scales.itemsize))
     return Prepared(data, shape, format, tiled_scales(name, scales, shape, format), "128x4")
@@ -140,6 +140,8 @@ def cutlass_fused_moe(
     if output_dtype not in SIXTEEN_BIT:
         raise ValueError(f"output_dtype is {output_dtype!r}, but must be torch.bfloat16 or torch.float16")
     scales = () if quant_scales is None else quant_scales
+    if not isinstance(scales, Sequence):
+        raise TypeError(f"quant_scales is a {type(scales).__name__}, but must be a list of tensors or None")
     if len(scales) != _SCALE_COUNTS[format]:
         kind = format or "16-bit"
         raise ValueError(f"quant_scales has {len(scales)} items, but {kind} weights need {_SCALE_COUNTS[format]}")
@@ -153,8 +155,8 @@ def cutlass_fused_moe(
     w1 = weight_data("fc1_expert_weights", fc1_expert_weights, dtypes, first, format)
     w2 = weight_data("fc2_expert_weights", fc2_expert_weights, dtypes, second, format)
     fc1, fc2 = _with_scales(w1, first, format, scales, 0), _with_scales(w2, second, format, scales, len(scales) // 2)
-    mid_factor = scales[1] if format == "fp8" else None  # the input's scale, which comes last, is part of the first
-    check_by_expert(count, **{"quant_scales[1]": mid_factor})
+    # The input's scale, which comes last, is part of the first.
+    mid_factor = by_expert("quant_scales[1]", scales[1], count) if format == "fp8" else None
     check_swiglu(activation, count, swiglu_alpha=swiglu_alpha, swiglu_beta=swiglu_beta, swiglu_limit=swiglu_limit)
     b1 = check_bias("fc1_expert_biases", fc1_expert_biases, fc1)
     b2 = check_bias("fc2_expert_biases", fc2_expert_biases, fc2)

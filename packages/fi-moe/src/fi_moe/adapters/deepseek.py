@@ -31,4 +31,4 @@ def fused_topk_deepseek(
     shape = scores.shape[0], router.top_k
     check_shape("topk_values", topk_values, FLOATS, shape)
     check_shape("topk_indices", topk_indices, (torch.int32,), shape)
-    run_router(router, topk_indices, topk_values, replay_rows("routing_replay_out", routing_replay_out, router))
+    run_router(router, topk_indices, topk_values, replay_rows(routing_replay_out, *shape))

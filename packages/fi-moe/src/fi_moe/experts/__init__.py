@@ -89,8 +89,6 @@ def run_experts(
     batch_invariant: bool = False,
 ) -> None:
     """Fill `out` from `make_sum`, or `out` and `slot_rows` from `make_rows`."""
-    if weights_on_input:
-        check_weights_on_input(hidden, ids.shape[1])
     is_summed = slot_rows is None
     _experts(
         *hidden, ids, weights, *experts.operands, out, slot_rows, out.dtype, is_summed, weights_on_input,
@@ -137,11 +135,6 @@ def check_routing(
         raise ValueError(f"{names[0]} has shape {tuple(shape)}, but needs {tokens} rows of at least one id")
     check_shape(names[1], weights, FLOATS, shape)
     return ids, weights
-
-
-def check_weights_on_input(hidden: Hidden, top_k: int) -> None:
-    if top_k != 1 or hidden.format != "fp8":
-        raise ValueError(f"routing weights on the input need top_k 1 and fp8 states, not {top_k} and {hidden.format}")
 
 
 def make_sum(

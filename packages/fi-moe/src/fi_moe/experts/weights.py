@@ -12,14 +12,9 @@ from fi_core.formats import linear_scales
 from fi_gemm import Prepared, Quantized, prepare
 from fi_gemm.parts import as_given
 
-_ACTIVATIONS = {
-    "swiglu": "silu",
-    "geglu": "gelu",
-    "geglu_tanh": "gelu_tanh",
-    "relu2": "relu2",
-}  # to the products' names
+# To the products' names.
+_ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "relu2": "relu2"}
 _PAIRINGS = ("up_first", "gate_first", "alternating")
-_SHUFFLED_ROWS = {"shuffled": 32, "shuffled_64": 16}  # that trade places
 
 
 class Operands(NamedTuple):
@@ -85,6 +80,9 @@ def prepare_experts(
     """
     if pairing not in _PAIRINGS[: 1 if activation == "relu2" else 3]:
         raise ValueError(f"pairing is {pairing!r}, but must be {' or '.join(_PAIRINGS)}, and the first with relu2")
+    for name, number in ("limit", limit), ("intermediate_scale", intermediate_scale):
+        if isinstance(number, (float, Real)) and not float(number) > 0:
+            raise ValueError(f"{name} is {number}, but must be positive")
     first, second = as_given(w1, "w1"), as_given(w2, "w2")
     alpha, beta, limit = (_as_tensor(x, first.data) for x in (alpha, beta, limit))
     experts = as_experts(first, second, b1=b1, b2=b2, activation=activation)  # before anything is repacked
@@ -94,7 +92,7 @@ def prepare_experts(
     if (mid_factor := _as_tensor(intermediate_scale, first.data)) is not None:
         if experts.format != "fp8":
             raise ValueError(f"intermediate_scale was given, but needs weights in fp8, not {_describe(first)}")
-        mid_factor = _by_expert("intermediate_scale", mid_factor, experts.local_experts)
+        mid_factor = by_expert("intermediate_scale", mid_factor, experts.local_experts)
         second = second._replace(factor=(1 if second.factor is None else second.factor) / mid_factor[:, None])
     return as_experts(
         first, second, b1=b1, b2=b2, activation=activation, pairing=pairing, alpha=alpha, beta=beta, limit=limit,
@@ -119,12 +117,10 @@ def as_experts(
     first_expert: int = 0,
     total_experts: int | None = None,
 ) -> Experts:
-    """Checks, and copies nothing. It takes every arrangement that launch.py describes."""
+    """Checks, and copies nothing. The caller has checked that the rows fill any shuffle or runs of 32."""
     if activation not in _ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}, but must be one of {', '.join(_ACTIVATIONS)}")
     count, hidden_size, intermediate_size = _check_weights(w1, w2, activation)
-    if pairing == "up_32" and intermediate_size % 32:
-        raise ValueError(f"w1 has {intermediate_size} up rows, but needs a multiple of 32 to alternate runs of 32")
     for name, bias, weight in ("b1", b1, w1), ("b2", b2, w2):
         if bias is not None:
             check_shape(name, bias, FLOATS, weight.shape[:2])
@@ -135,7 +131,7 @@ def as_experts(
         if number is not None:
             if activation != "swiglu" and name in ("alpha", "beta", "limit"):
                 raise ValueError(f"{name} was given, but only swiglu has one, not {activation}")
-            numbers[name] = _by_expert(name, number, count)
+            numbers[name] = by_expert(name, number, count)
     alpha, beta, limit, gate_factor, mid_factor, out_factor = numbers.values()
     operands = Operands(
         w1.data, w1.scales, w1.factor, b1, w2.data, w2.scales, w2.factor, b2, alpha, beta, limit, gate_factor,
@@ -157,9 +153,6 @@ def _check_weights(w1: Prepared, w2: Prepared, activation: str) -> tuple[int, in
         raise ValueError(f"w1 has shape {tuple(w1.shape)}, but needs {needed} for {activation} and this w2")
     if w1.format != w2.format or w1.data.dtype is not w2.data.dtype:
         raise ValueError(f"w2 is {_describe(w2)}, but needs to be {_describe(w1)}, as w1 is")
-    for name, weight in ("w1", w1), ("w2", w2):
-        if weight.order in _SHUFFLED_ROWS and weight.shape[1] % (step := _SHUFFLED_ROWS[weight.order]):
-            raise ValueError(f"{name} has {weight.shape[1]} rows, but needs a multiple of {step} to be shuffled")
     return count, hidden_size, intermediate_size
 
 
@@ -171,7 +164,7 @@ def _as_tensor(number: Tensor | float | None, like: Tensor) -> Tensor | None:
     return like.new_full((1,), number, dtype=torch.float32) if isinstance(number, (float, Real)) else number
 
 
-def _by_expert(name: str, numbers: Tensor, count: int) -> Tensor:
+def by_expert(name: str, numbers: Tensor, count: int) -> Tensor:
     """As `[1]` or `[count]`."""
     shape = check_tensor(name, numbers, (torch.float32,))
     if shape != (count,) and numbers.numel() != 1:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_core import Operator
-from fi_moe.experts import Hidden, check_weights_on_input
+from fi_moe.experts import Hidden
 from fi_moe.experts.weights import Experts
 from fi_moe.routed import launch, reference
 from fi_moe.routing.methods import Router
@@ -28,11 +28,6 @@ def run_routed(
     weights_on_input: bool = False,
 ) -> None:
     """`run_router`, then `run_experts`. A floating `weights [tokens, top_k]` gets the routing's weights."""
-    if router.logits.shape[0] != hidden.data.shape[0]:
-        found, needed = router.logits.shape[0], hidden.data.shape[0]
-        raise ValueError(f"routing_logits has {found} rows, but needs {needed}, one for each token")
-    if weights_on_input:
-        check_weights_on_input(hidden, router.top_k)
     _routed_experts(
         *router, *hidden, *experts.operands, out, slot_rows, weights, replay,
         torch.float32 if weights is None else weights.dtype, out.dtype, slot_rows is None, weights_on_input, False,

@@ -59,11 +59,11 @@ def run_router(router: Router, ids: Tensor, weights: Tensor, replay: Tensor | No
     _route(*router, ids, weights, replay, weights.dtype)
 
 
-def replay_rows(name: str, replay: Tensor | None, router: Router) -> Tensor | None:
+def replay_rows(replay: Tensor | None, tokens: int, top_k: int) -> Tensor | None:
     """The rows of FlashInfer's `routing_replay_out` that get a copy of the ids."""
     if replay is None:
         return None
-    (rows, columns), tokens = check_tensor(name, replay, (torch.int16,), 2), router.logits.shape[0]
-    if rows < tokens or columns != router.top_k:
-        raise ValueError(f"{name} has shape {(rows, columns)}, but needs at least {tokens} rows of {router.top_k}")
+    rows, columns = check_tensor("routing_replay_out", replay, (torch.int16,), 2)
+    if rows < tokens or columns != top_k:
+        raise ValueError(f"routing_replay_out has shape {(rows, columns)}, but needs at least {tokens} rows of {top_k}")
     return replay[:tokens]

@@ -22,6 +22,8 @@ class RoutingMethodType(enum.IntEnum):
     Sigmoid = 8
     TopKSigmoid = 9
     Unspecified = 10
+    LogitBiasSigmoidRenorm = 11
+    LogitBiasSigmoid = 12
 
 
 # In the order of their numbers.
@@ -93,4 +95,6 @@ def _name_of(name: str, method: str | int) -> str:
             return method
     elif isinstance(method, (int, Integral)) and 0 <= int(method) < len(METHODS):
         return METHODS[int(method)]
+    elif isinstance(method, Integral) and RoutingMethodType.Unspecified < int(method) < len(RoutingMethodType):
+        raise NotImplementedError(f"{name} is {RoutingMethodType(int(method)).name}, which is not implemented")
     raise ValueError(f"{name} is {method!r}, but must be a RoutingMethodType up to 9 or one of {', '.join(METHODS)}")

@@ -64,7 +64,7 @@ class Layer(NamedTuple):
         check_shape(
             "routing_logits", logits, (logits.dtype,), (self.hidden.data.shape[0], self.experts.total_experts or 0)
         )
-        replay = replay_rows("routing_replay_out", replay, router)
+        replay = replay_rows(replay, logits.shape[0], router.top_k)
         out, slot_rows = self._outputs(router.top_k, do_finalize, output)
         weights = None if slot_rows is None else torch.empty_like(slot_rows, dtype=torch.bfloat16)
         run_routed(router, self.hidden, self.experts, out, slot_rows, weights, replay, self.weights_on_input)
@@ -82,9 +82,7 @@ class Layer(NamedTuple):
             bits, ids, *_ = topk_ids.unsqueeze(2).view(torch.int16).unbind(2)
             weights = bits.view(torch.bfloat16)
         out, slot_rows = self._outputs(top_k, do_finalize, output)
-        if replay is not None:
-            check_tensor("routing_replay_out", replay, (torch.int16,), 2)
-            check_shape("routing_replay_out", replay := replay[: shape[0]], (torch.int16,), shape)
+        replay = replay_rows(replay, *shape)
         run_experts(self.hidden, ids, weights, self.experts, out, slot_rows, self.weights_on_input)
         if replay is not None:
             replay.copy_(ids)
