@@ -26,6 +26,27 @@ def test_the_attention_examples_run(page):
     assert out.shape[1:] == (32, 128) and out.isfinite().all() and out.any()
 
 
+@pytest.mark.parametrize(
+    ("page", "shape"),
+    [
+        ("docs/gemm.md", (5, 64)),
+        ("docs/gemm-adapters.md", (4, 256)),
+        ("docs/moe.md", (5, 256)),
+        ("docs/moe-adapters.md", (4, 256)),
+        ("packages/fi-gemm/README.md", (8, 512)),
+        ("packages/fi-moe/README.md", (5, 256)),
+    ],
+)
+def test_the_examples_of_products_and_experts_run(page, shape):
+    out = run_examples(page)["out"]
+    assert out.shape == shape and out.isfinite().all() and out.any(1).all()
+
+
+def test_the_quantisation_example_restores_its_weight():
+    names = run_examples("docs/quantization.md")
+    assert (names["restored"] - names["w"]).norm() < 0.15 * names["w"].norm()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
