@@ -12,6 +12,7 @@ import torch
 import fi_core
 import fi_gemm
 from fi_core.gpu import Gpu, gpu_finder, redirect
+from fi_core.sizes import round_up
 from fi_core.testing import assert_matches
 from fi_gemm.matmul import as_given
 
@@ -55,10 +56,6 @@ def real_values(format, data, scales):
     rows, columns = (torch.arange(size, device=data.device) for size in values.shape[-2:])
     rows = rows // 128 if format == "fp8_128x128" else rows
     return values * scales[..., rows[:, None], columns // BYTE_BLOCKS.get(format, 128)]
-
-
-def round_up(size, step):
-    return (size + step - 1) // step * step
 
 
 def surrounded(values, arrangement="aligned"):

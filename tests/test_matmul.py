@@ -279,6 +279,19 @@ def test_a_row_has_the_same_bits_in_any_batch(form, any_device):
     Problem(form, sizes[-2], n, k, any_device).check(batch_invariant=True)
 
 
+@pytest.mark.parametrize(("k", "gap"), [(256, 1), (257, 7)])
+def test_a_lone_row_of_a_view_has_the_bits_of_its_batch(k, gap, any_device):
+    x, w = (torch.randn(shape, dtype=torch.float16, device=any_device) for shape in [(8, k + 1), (64, k + gap)])
+    x, w = x[:, :k], w[:, :k] if gap > 1 else w[:, :k].contiguous()
+    whole, lone = (fi_gemm.linear(rows, w, activation="gelu", batch_invariant=True) for rows in (x, x[:1]))
+    assert torch.equal(lone, whole[:1])
+
+
+def test_one_weight_may_be_broadcast_to_every_matrix(any_device):
+    x, w = (torch.randn(shape, dtype=torch.float16, device=any_device) for shape in [(3, 5, 128), (72, 128)])
+    assert_matches(fi_gemm.grouped_linear(x, w.expand(3, -1, -1)), x.double() @ w.double().T)
+
+
 def test_a_row_has_the_same_bits_among_any_groups(any_device):
     n, k = (576, 2880) if any_device.type == "cuda" else (24, 160)
     problem = Problem(RAGGED, 0, n, k, any_device, [3, 150, 40])

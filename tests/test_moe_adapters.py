@@ -23,6 +23,8 @@ TRTLLM = {
     "deepseek": (partial(Layer, DEEPSEEK, "fp8_1x128"), dict(is_shuffled=False)),
     "deepseek from bf16": (partial(Layer, DEEPSEEK), dict(is_shuffled=False)),
     "deepseek shuffled, many rows": (partial(Layer, DEEPSEEK, "fp8_1x128", MANY, inner=256), dict(in_blocks=True)),
+    "deepseek, a shuffle across the halves": (partial(Layer, DEEPSEEK, "fp8_1x128", inner=72), {}),
+    "deepseek, one block deep": (partial(Layer, DEEPSEEK, "fp8_1x128", hidden=128), dict(in_blocks=True)),
     "mxfp8 geglu": (partial(Layer, "mxfp8", "mxfp8", activation=ActivationType.Geglu), {}),
     "fp8": (partial(Layer, "fp8", "fp8"), {}),
     "fp8 relu2, many rows": (partial(Layer, "fp8", "fp8", MANY, RELU2), {}),

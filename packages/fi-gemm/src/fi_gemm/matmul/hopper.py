@@ -7,14 +7,14 @@ import torch
 
 from fi_core import Card, Gpu, Spec, view
 from fi_core.formats import FP4_FORMATS
-from fi_core.gpu import Grid
+from fi_core.gpu import Grid, is_aligned
 from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div
 from fi_gemm.matmul import general, schedule
 from fi_gemm.matmul.kernels.tiling import Tiling
 from fi_gemm.matmul.piece import GATED, Piece, Shaping, most_tiles
 
-_MOST_TILES = 1 << 21  # that the kernel's quick division can count
+_MOST_TILES, _MOST_DEPTH = 1 << 21, 1 << 24  # that the kernel's quick division can count
 _SCALE_BYTES = {None: 0, "fp8": 0, "mxfp4": 8, "nvfp4": 16}  # for each 128 bytes of a row; other formats have 4
 _UNSHAPED = Shaping()
 
@@ -58,9 +58,13 @@ class _Form(NamedTuple):
     def serves(self, columns: int, depth: int) -> bool:
         if self.x is torch.float16 and self.w_format in ("mxfp4", "mxfp8"):  # their range is too wide for fp16
             return False
-        if self.is_gated and (columns % 8 or (self.pairing == "up_32" and self.is_blocked)):
+        # Gates meet their values in eights, so a shuffle must not mix the two kinds.
+        run = 8 if self.pairing == "up_1" else {"shuffled": 32, "shuffled_64": 16}.get(self.w_order or "", 8)
+        if self.is_gated and (columns % run or (self.pairing == "up_32" and self.is_blocked)):
             return False
-        return depth > 0 and not (self.is_gathered and depth * self.x.itemsize % 16)
+        # Otherwise a lone row would count as aligned, and take another kernel than a batch.
+        needs_whole_words = self.is_gathered or self.batch_invariant
+        return 0 < depth < _MOST_DEPTH and not (needs_whole_words and depth * self.x.itemsize % 16)
 
     def operands(self, columns: int) -> schedule.Operands:
         w_format = self.w_format
@@ -71,7 +75,7 @@ class _Form(NamedTuple):
             _SCALE_BYTES.get(w_format, 4),
             promotes=self.x_format is not None or w_format in ("fp8_1x128", "fp8_128x128"),
             may_unswap=w_format == "fp8" or (w_format == "fp8_128x128" and not (self.is_gated and columns % 64)),
-            is_out_wide=self.out.itemsize == 2 and columns % 8 == 0,
+            is_out_wide=self.out.itemsize == 2 and columns % 8 == 0 and not self.batch_invariant,
             is_gathered=self.is_gathered,
         )
 
@@ -164,5 +168,7 @@ def multiply(gpu: Gpu, piece: Piece) -> bool:
     launch = _launch_for(gpu.card, piece)
     if launch is None or not (piece.w_constant or _can_read(piece)) or piece.out.stride(-1) != 1 or not piece.w.numel():
         return False
+    if piece.batch_invariant and not is_aligned(piece.x):
+        piece = piece._replace(x=piece.x.clone(memory_format=torch.contiguous_format))
     tiles = general.plan(gpu, piece, launch.tile_rows)
     return gpu.try_launch(launch.spec, launch.grid, *piece[:8], *piece.shaping, tiles, piece.row_ids)

@@ -15,5 +15,5 @@ def rearrange(
     turn = row % (piles * depth)
     source = row - turn + turn % piles * depth + turn // piles
     wait_for_inputs()
-    values = tl.load(in_matrix(x, group, source, column), (row < height(x)) & (column < width(x)), 0)
+    values = tl.load(in_matrix(x, group, (source, column)), (row < height(x)) & (column < width(x)), 0)
     tl.store(in_scales(out, group, row, column, LAYOUT), values, (row < height(out)) & (column < width(out)))

@@ -51,11 +51,12 @@ def width(tensor):
 
 
 @triton.jit
-def in_matrix(tensor, group, row, column):
-    if len(tensor.shape) == 3:
-        pointers = at(tensor, (group, row, column))
+def in_matrix(tensor, matrix, indices):
+    """Pointers to these indices of a tensor that may have one more axis, which counts matrices."""
+    if len(tensor.shape) > len(indices):
+        pointers = at(tensor, (matrix,) + indices)
     else:
-        pointers = at(tensor, (row, column))
+        pointers = at(tensor, indices)
     return pointers
 
 
@@ -64,15 +65,15 @@ def in_runs(tensor, group, row, column, exists, limit, RUN: tl.constexpr, WHOLE:
     """Pointers `[runs, RUN]`, and which lie before column `limit`. If runs are `WHOLE`, one test serves each."""
     columns = column[:, None] + tl.arange(0, RUN)[None, :]
     inside = exists[:, None] & ((column[:, None] if WHOLE else columns) < limit)
-    return in_matrix(tensor, group, row[:, None], columns), inside
+    return in_matrix(tensor, group, (row[:, None], columns)), inside
 
 
 @triton.jit
 def in_scales(scales, group, row, column, LAYOUT: tl.constexpr):
     if LAYOUT == "linear":
-        pointers = in_matrix(scales, group, row, column)
+        pointers = in_matrix(scales, group, (row, column))
     else:
-        pointers = in_matrix(scales, group, 0, 0) + scale_offset(row, column, width(scales), LAYOUT)
+        pointers = in_matrix(scales, group, (0, 0)) + scale_offset(row, column, width(scales), LAYOUT)
     return pointers
 
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fi_core.kernels.parts import at
+from fi_gemm.quantize.kernels.tiles import own_or_only
 
 ROOT_HALF, TANH_SLOPE = tl.constexpr(math.sqrt(0.5)), tl.constexpr(math.sqrt(8 / math.pi))
 KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
@@ -42,18 +43,18 @@ def weight_rows(first_column, width, FEATURES: tl.constexpr, PAIRING: tl.constex
 
 
 @triton.jit
-def _own_or_only(numbers, index):
-    return tl.load(at(numbers, (tl.minimum(index, numbers.shape[0] - 1),)))
+def _load_own(numbers, index):
+    return tl.load(at(numbers, (own_or_only(index, numbers.shape[0]),)))
 
 
 @triton.jit
 def scale_and_shift(sums, x_factor, w_factor, bias, group, weight, rows, exists):
     """An axis of a factor that has one element serves every index."""
     if w_factor is not None:
-        place = tl.minimum(weight, w_factor.shape[0] - 1), tl.minimum(rows, w_factor.shape[1] - 1)
+        place = own_or_only(weight, w_factor.shape[0]), own_or_only(rows, w_factor.shape[1])
         sums *= tl.load(at(w_factor, place), exists, 0.0)[:, None]
     if x_factor is not None:
-        sums *= _own_or_only(x_factor, group)
+        sums *= _load_own(x_factor, group)
     if bias is not None:
         if len(bias.shape) == 2:
             pointers = at(bias, (weight, rows))
@@ -73,7 +74,7 @@ def _curve(x, alpha, weight, ACTIVATION: tl.constexpr):
     elif ACTIVATION == "gelu_tanh":
         share = tl.sigmoid(x * TANH_SLOPE * (1 + 0.044715 * x * x))
     elif alpha is not None:
-        share = tl.sigmoid(x * _own_or_only(alpha, weight))
+        share = tl.sigmoid(x * _load_own(alpha, weight))
     else:
         share = tl.sigmoid(x)
     return x * share
@@ -86,17 +87,17 @@ def activate(y, shaping, weight, ACTIVATION: tl.constexpr, IS_GATED: tl.constexp
         y, up = y.reshape(2, y.shape[0] // 2, y.shape[1]).permute(1, 2, 0).split()
     if ACTIVATION != "":
         if shaping.limit is not None:
-            limit = _own_or_only(shaping.limit, weight)
+            limit = _load_own(shaping.limit, weight)
             y = tl.minimum(y, limit, KEEP_NAN)
         if shaping.gate_factor is not None:
-            y *= _own_or_only(shaping.gate_factor, weight)
+            y *= _load_own(shaping.gate_factor, weight)
         y = _curve(y, shaping.alpha, weight, ACTIVATION)
     if IS_GATED:
         if shaping.limit is not None:
             up = tl.clamp(up, -limit, limit, KEEP_NAN)
         if shaping.beta is not None:
-            up += _own_or_only(shaping.beta, weight)
+            up += _load_own(shaping.beta, weight)
         y *= up
     if shaping.out_factor is not None:
-        y *= _own_or_only(shaping.out_factor, weight)
+        y *= _load_own(shaping.out_factor, weight)
     return y

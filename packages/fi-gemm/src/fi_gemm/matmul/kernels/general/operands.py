@@ -7,6 +7,7 @@ import triton.language as tl
 
 from fi_core.kernels.formats import decode_fp4, decode_scales, scale_offset, widen
 from fi_core.kernels.parts import at
+from fi_gemm.quantize.kernels.tiles import in_matrix
 
 
 class Operand(NamedTuple):
@@ -15,16 +16,6 @@ class Operand(NamedTuple):
     matrix: Any  # its index, if `data` holds several
     rows: Any  # a vector, in any order
     exists: Any  # for each row
-
-
-@triton.jit
-def in_matrix(tensor, matrix, indices):
-    """Pointers to these indices of a tensor that may have one more axis, which counts matrices."""
-    if len(tensor.shape) > len(indices):
-        pointers = at(tensor, (matrix,) + indices)
-    else:
-        pointers = at(tensor, indices)
-    return pointers
 
 
 @triton.jit

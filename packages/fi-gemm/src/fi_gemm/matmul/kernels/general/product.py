@@ -12,13 +12,13 @@ from fi_core.kernels.parts import at, wait_for_inputs
 from fi_gemm.matmul.kernels.general.epilogue import Shaping, activate, scale_and_shift, weight_rows
 from fi_gemm.matmul.kernels.general.operands import (
     Operand,
-    in_matrix,
     load_block_scales,
     load_data,
     load_weights,
     stored_rows,
 )
 from fi_gemm.matmul.kernels.general.tiles import count_tiles, place_block, read_tile
+from fi_gemm.quantize.kernels.tiles import in_matrix
 
 
 @triton.constexpr_function

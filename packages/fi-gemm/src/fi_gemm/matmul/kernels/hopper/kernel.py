@@ -1,4 +1,4 @@
-"""Hopper's product kernel. Two warps `load`, and one or two warpgroups `multiply` and `store`.
+"""Hopper's product kernel. Two to four warps `load`, and one or two warpgroups `multiply` and `store`.
 
 wgmma takes 64 rows of one operand against any multiple of 8 rows of the other. A *swapped* kernel gives the 64 to the
 weights, so that it needs no more than 8 tokens and can widen weights in registers (`widen`).
@@ -101,19 +101,13 @@ class Product:
         x_boxes = boxes(x_dtype, tiling.tokens, tiling.x_stages * tiling.x_boxes)
         staging = boxes(cutlass.Uint8, PARCEL, tiling.teams * tiling.parcels) if tiling.is_persistent else None
         w_words = tiling.w_boxes * self.byte_holds * max(32 // self.block_size, 1)
-        w_scales = (
-            scales(tiling.features if tiling.is_swapped else 16, w_words, tiling.w_stages) if has_w_scales else None
-        )
+        w_rows = tiling.features if tiling.is_swapped else 16  # the first gate and value stand for all
+        w_scales = scales(w_rows, w_words, tiling.w_stages) if has_w_scales else None
         x_scales = scales(tiling.tokens, tiling.x_boxes, tiling.x_stages) if has_x_scales else None
         x = Buffer(x_boxes, x_scales, make_ring(allocator, tiling.x_stages))
         w = Buffer(w_boxes, w_scales, make_ring(allocator, tiling.w_stages))
-        return (
-            x,
-            w,
-            staging,
-            make_ring(allocator, 1),
-            Tickets(allocator, tiling) if is_listed and tiling.is_persistent else None,
-        )
+        tickets = Tickets(allocator, tiling) if is_listed and tiling.is_persistent else None
+        return x, w, staging, make_ring(allocator, 1), tickets
 
     @cute.kernel
     def kernel(

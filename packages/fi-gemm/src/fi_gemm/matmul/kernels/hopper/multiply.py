@@ -35,6 +35,7 @@ class Multiply(Worker):
         self.lane, self.box_depth, self.is_gathered = cute.arch.lane_idx(), cute.size(x.boxes, mode=[1]), is_gathered
         self.widen = Widen(config, dtype, w, warp) if w.boxes.element_type.width < dtype.width else None
         self.promotes = dtype.width == 8 or config.w_format.startswith("fp8_")
+        assert tiles.x_stages_per_step == 1 or not self.promotes  # the last step waits again for a stage that it holds
 
         self.pass_rows = 64 * tiling.teams
         step = tiling.least_tokens(self.widen is not None)

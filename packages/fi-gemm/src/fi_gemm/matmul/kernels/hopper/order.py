@@ -54,6 +54,8 @@ class RowOrder:
         axes = [(size, rows * row_stride, box) for size, rows, box in self.row_axes()]
         sizes, strides, box = map(list, zip(*axes, *((*axis, 1) for axis in outer[::-1]), strict=True))
         if self.is_folded:
+            if self.config.is_blocked:
+                strides[-2] = w.shape[-2] * row_stride  # the stride of a lone block may be anything
             sizes[-2:], strides, box = [sizes[-2] * sizes[-1]], strides[:-1], box[:-1]
         return tensor_map(w, [w.shape[-1], *sizes], strides, [8 * ROW_BYTES // w.element_type.width, *box])
 

@@ -111,7 +111,7 @@ class SendParcels(Store):
 class SumParts(Store):
     """The blocks that split K deal the tile's patches out among themselves. Each sums its share in the order of K.
 
-    The stages, which are done with, serve as the inbox.
+    The stages, which are done with, serve as the inbox. It may run on from those of the weights into those of x.
     """
 
     def __init__(self, config, finish, warp, out, stages, inbox):
@@ -124,11 +124,8 @@ class SumParts(Store):
 
     @cute.jit
     def store(self, totals, tile, terms):
-        parts, warps, terms = (
-            self.tiles.parts,
-            self.config.warps,
-            terms if const_expr(self.is_swapped) else self.finish.load_for_tile(tile),
-        )
+        parts, warps = self.tiles.parts, self.config.warps
+        terms = terms if const_expr(self.is_swapped) else self.finish.load_for_tile(tile)
         if parts == 1:
             for patch in cutlass.range_constexpr(self.finish.patches):
                 self.store_patch(self.finish.sums(totals[0], patch), tile, patch, terms)
