@@ -73,7 +73,8 @@ def in_scales(scales, group, row, column, LAYOUT: tl.constexpr):
     if LAYOUT == "linear":
         pointers = in_matrix(scales, group, (row, column))
     else:
-        pointers = in_matrix(scales, group, (0, 0)) + scale_offset(row, column, width(scales), LAYOUT)
+        zero = tl.cast(0, tl.int32)  # a tuple of constants could not be joined to the group
+        pointers = in_matrix(scales, group, (zero, zero)) + scale_offset(row, column, width(scales), LAYOUT)
     return pointers
 
 
