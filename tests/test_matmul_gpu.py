@@ -6,7 +6,9 @@ import itertools
 import pytest
 import torch
 
+import fi_core
 import fi_gemm
+from fi_core.gpu import redirect
 from fi_core.testing import assert_matches
 from gemm_cases import UNTOUCHED, Form, Problem, Side, only_triton
 from gemm_forms import FP8_BLOCKS, MASKED, MXFP4, PLAIN, RAGGED, WIDENED
@@ -108,3 +110,12 @@ def test_offsets_past_2_to_the_31(form, name, route):
         setattr(problem, name, fi_gemm.Quantized(operand.format, spread_out(operand.data), operand.scales))
     with route():
         assert_matches(problem.call(out=out), problem.exact())
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_other_cards_leave_small_plain_products_to_cublas(has_bias):
+    x, w, bias = (torch.randn(shape, dtype=torch.bfloat16, device=CUDA) for shape in [(5, 7168), (256, 7168), (256,)])
+    exact = x.double() @ w.double().T + bias * has_bias
+    gpu = fi_core.Gpu(fi_core.CARDS["b200"])
+    with redirect(lambda _: gpu):
+        assert_matches(fi_gemm.linear(x, w, bias if has_bias else None), exact)

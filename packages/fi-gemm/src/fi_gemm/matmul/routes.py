@@ -8,20 +8,25 @@ from fi_gemm.matmul.piece import Piece
 
 # Beyond both, cuBLAS has more shapes of tile with which to fill its last wave.
 _FEW_ROWS, _FEW_RESULTS = 128, 1 << 19
+_MOST_FP32_RESULTS = 1 << 23
 
 
 def multiply(gpu: Gpu, piece: Piece) -> None:
-    if piece.w_format is None and _suits_cublas(piece):
+    is_hopper, out = gpu.card.arch == 90, piece.out
+    is_large = out.shape[-2] > _FEW_ROWS and out.numel() > _FEW_RESULTS
+    if is_large and _suits_cublas(piece):
         gpu.run_torch(_multiply_by_cublas, piece)
-    elif not (gpu.card.arch == 90 and hopper.multiply(gpu, piece)):
+    elif not is_hopper and out.ndim == 2 and out.numel() <= _MOST_FP32_RESULTS and _suits_cublas(piece):
+        gpu.run_torch(_multiply_by_cublas_in_fp32, piece)  # the general kernel cannot split K
+    elif not (is_hopper and hopper.multiply(gpu, piece)):
         general.multiply(gpu, piece)
 
 
 def _suits_cublas(piece: Piece) -> bool:
     x, w, out, bias = piece.x, piece.w, piece.out, piece.bias
-    if x.shape[-2] <= _FEW_ROWS or out.numel() <= _FEW_RESULTS or piece.is_listed or piece.batch_invariant:
+    if piece.w_format or piece.w_order or piece.activation or piece.is_listed or piece.batch_invariant:
         return False
-    is_plain = w.ndim == x.ndim and not (piece.w_order or piece.activation) and all(map(_is_blas_matrix, (x, w, out)))
+    is_plain = w.ndim == x.ndim and all(map(_is_blas_matrix, (x, w, out)))
     return is_plain and out.dtype is x.dtype and (bias is None or (bias.dtype is x.dtype and x.ndim == 2))
 
 
@@ -37,6 +42,14 @@ def _multiply_by_cublas(piece: Piece) -> None:
         torch.matmul(piece.x, piece.w.mT, out=piece.out)
     else:
         torch.addmm(piece.bias, piece.x, piece.w.mT, out=piece.out)
+
+
+@torch.no_grad()
+def _multiply_by_cublas_in_fp32(piece: Piece) -> None:
+    """Asked for 16 bits, cuBLAS may also add the parts of K in 16 bits."""
+    with torch.autocast("cuda", enabled=False):
+        sums = torch.mm(piece.x, piece.w.mT, out_dtype=torch.float32)
+    torch.add(sums, 0 if piece.bias is None else piece.bias, out=piece.out)
 
 
 def choose_tile_rows(gpu: Gpu, piece: Piece) -> int:
