@@ -77,6 +77,7 @@ class _Form(NamedTuple):
             may_unswap=w_format == "fp8" or (w_format == "fp8_128x128" and not (self.is_gated and columns % 64)),
             is_out_wide=self.out.itemsize == 2 and columns % 8 == 0 and not self.batch_invariant,
             is_gathered=self.is_gathered,
+            is_grouped=self.is_grouped,
         )
 
 

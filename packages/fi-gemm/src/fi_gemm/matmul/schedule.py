@@ -24,6 +24,7 @@ class Operands(NamedTuple):
     may_unswap: bool  # all the weights in a tile, or all its gates and all their values, share their scales
     is_out_wide: bool
     is_gathered: bool
+    is_grouped: bool
 
 
 class Sizes(NamedTuple):
@@ -51,7 +52,9 @@ def _tiling(card: Card, operands: Operands, tokens: int, features: int, resident
     # A token's scale costs least where the token has a thread's row.
     is_swapped = not (operands.x_bits == 8 and operands.may_unswap and tokens >= 128)
     teams = min((features if is_swapped else tokens) // 64, 2)
-    parcels = min(tokens * features // (4096 * teams), 2 if is_swapped else 4) if sharers else 0
+    # Groups take their weights from memory, not L2, so the largest FP8 tile trades its parcels for a fourth stage.
+    most_parcels = 2 if is_swapped or tokens < 256 else 1 if operands.is_grouped else 4
+    parcels = min(tokens * features // (4096 * teams), most_parcels) if sharers else 0
     w_boxes = 128 // features if tokens <= 64 else 1
     x_depth = w_boxes * operands.x_bits // operands.w_bits  # in boxes
     x_boxes = min(x_depth, max(256 // (tokens * residents), 1))
@@ -102,7 +105,7 @@ def _nanoseconds(card: Card, operands: Operands, sizes: Sizes, tiling: Tiling, p
     if operands.promotes:
         clocks *= 2.1 if tiling.is_swapped else 1.2
     multiplying = features / 64 * depth * operands.x_bits / 256 * clocks / 1.54
-    leaving = multiplied * features / (300 if tiling.is_persistent else 7) + 650 * (parts > 1)
+    leaving = multiplied * features / (300 if tiling.is_persistent else 6) + 650 * (parts > 1)
 
     # The busiest SM. Two blocks on it fill each other's gaps.
     blocks = down * ceil_div(sizes.width, features * tiling.sharers) * tiling.sharers * parts
@@ -110,12 +113,13 @@ def _nanoseconds(card: Card, operands: Operands, sizes: Sizes, tiling: Tiling, p
     working = turns * max(arriving, multiplying) * (0.885 if min(turns, tiling.residents) > 1 else 1)
     working += (ceil_div(turns, tiling.residents) - 1) * (leaving + (1100 if tiling.is_persistent else 1600))
 
-    # The card. Blocks that could each have had an SM may crowd onto half of them.
+    # The card. Too few SMs cannot keep memory busy, and blocks that could each have had one may crowd onto half.
     streaming = sizes.weights_read * sizes.width * sizes.depth * operands.w_bits / 8 / 3000
+    streaming *= (down / sizes.weights_read) ** (0.25 if sizes.grouping else 0.04)  # L2 may lose a weight between tiles
     if sizes.grouping:
-        streaming *= (down / sizes.weights_read) ** 0.25  # L2 may have lost a weight before its next tile comes
-        leaving += tiling.residents * max(arriving, multiplying) / 2  # the last wave cannot be planned to be full
-    streaming *= 1.22 if turns < tiling.residents else 1
+        # Once rows may share a weight, the last wave cannot be planned to be full.
+        leaving += tiling.residents * max(arriving, multiplying) / 2 * min(sizes.rows / sizes.groups, 1)
+    streaming *= max(1.22 if turns < tiling.residents else 1, min(0.6 * card.sm_count / blocks, 1.1))
     return math.sqrt(math.hypot(working**2, streaming**2)) + leaving + 1200 * (tiling.sharers > 1)
 
 
