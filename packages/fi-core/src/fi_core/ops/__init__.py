@@ -1,7 +1,11 @@
-"""Norms, activations and sampling."""
+"""Norms, activations, sampling and top-k."""
 
-from fi_core.ops.activation import silu_and_mul
-from fi_core.ops.norm import fused_add_rmsnorm, rmsnorm
-from fi_core.ops.sampling import top_k_top_p_sampling_from_logits
+from fi_core.ops import activation, filters, norm, sampling, selection, speculative
+from fi_core.ops.activation import *  # noqa: F403
+from fi_core.ops.filters import *  # noqa: F403
+from fi_core.ops.norm import *  # noqa: F403
+from fi_core.ops.sampling import *  # noqa: F403
+from fi_core.ops.selection import *  # noqa: F403
+from fi_core.ops.speculative import *  # noqa: F403
 
-__all__ = ["fused_add_rmsnorm", "rmsnorm", "silu_and_mul", "top_k_top_p_sampling_from_logits"]
+__all__ = [name for family in (activation, filters, norm, sampling, selection, speculative) for name in family.__all__]

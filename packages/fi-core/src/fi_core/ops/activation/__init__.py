@@ -7,6 +7,8 @@ from fi_core.checks import FLOATS, check_or_allocate, check_tensor
 from fi_core.operator import Operator
 from fi_core.ops.activation import launch, reference
 
+__all__ = ["silu_and_mul"]
+
 _silu_and_mul = Operator("silu_and_mul", reference=reference.silu_and_mul, launcher=launch.silu_and_mul, writes=["out"])
 
 

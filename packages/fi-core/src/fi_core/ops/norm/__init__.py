@@ -7,6 +7,8 @@ from fi_core.checks import FLOATS, check_or_allocate, check_shape, check_tensor
 from fi_core.operator import Operator
 from fi_core.ops.norm import launch, reference
 
+__all__ = ["fused_add_rmsnorm", "rmsnorm"]
+
 _rmsnorm = Operator("rmsnorm", reference=reference.rmsnorm, launcher=launch.rmsnorm, writes=["out"])
 _fused_add_rmsnorm = Operator(
     "fused_add_rmsnorm",

@@ -8,6 +8,8 @@ from fi_core.operator import Operator
 from fi_core.ops.sampling import launch, reference
 from fi_core.ops.sampling.arguments import check_seeds, number_or_tensor
 
+__all__ = ["top_k_top_p_sampling_from_logits"]
+
 _sample = Operator("sample", reference=reference.sample, launcher=launch.sample, writes=["out"])
 
 

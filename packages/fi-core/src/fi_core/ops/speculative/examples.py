@@ -1,0 +1,3 @@
+from fi_core.examples import Example
+
+EXAMPLES: dict[str, Example] = {}
