@@ -1,53 +1,89 @@
-"""Drawing tokens from logits."""
+"""Drawing tokens from logits or probabilities."""
 
-import torch
+from typing import Literal, TypedDict, Unpack, overload
+
+from torch import Generator, Tensor
 
 from fi_core.api import public
-from fi_core.checks import FLOATS, INDICES, check_tensor
-from fi_core.operator import Operator
-from fi_core.ops.sampling import launch, reference
-from fi_core.ops.sampling.arguments import check_seeds, number_or_tensor
+from fi_core.ops.sampling.adapters import (
+    min_p_sampling_from_probs,
+    sampling_from_logits,
+    sampling_from_probs,
+    top_k_sampling_from_probs,
+    top_k_top_p_sampling_from_logits,
+    top_k_top_p_sampling_from_probs,
+    top_p_sampling_from_probs,
+)
+from fi_core.ops.sampling.draw import Drawn, draw
 
-__all__ = ["top_k_top_p_sampling_from_logits"]
+__all__ = [
+    "min_p_sampling_from_probs",
+    "sample",
+    "sampling_from_logits",
+    "sampling_from_probs",
+    "top_k_sampling_from_probs",
+    "top_k_top_p_sampling_from_logits",
+    "top_k_top_p_sampling_from_probs",
+    "top_p_sampling_from_probs",
+]
 
-_sample = Operator("sample", reference=reference.sample, launcher=launch.sample, writes=["out"])
+
+class _Options(TypedDict, total=False):
+    temperature: float | Tensor
+    top_k: int | Tensor
+    top_p: float | Tensor
+    min_p: float | Tensor
+    joint: bool
+    mask: Tensor | None
+    generator: Generator | None
+    seed: int | Tensor | None
+    offset: int | Tensor | None
 
 
-@public
-def top_k_top_p_sampling_from_logits(
-    logits: torch.Tensor,
-    top_k: int | torch.Tensor,
-    top_p: float | torch.Tensor,
-    indices: torch.Tensor | None = None,
-    filter_apply_order: str = "top_k_first",
-    deterministic: bool = True,
-    generator: torch.Generator | None = None,
-    check_nan: bool = False,
-    seed: int | torch.Tensor | None = None,
-    offset: int | torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Draw a token from the softmax of each row of `logits`, or of each row that `indices` names, after two filters.
+@overload
+def sample(logits: Tensor, *, return_logprobs: Literal[False] = False, **options: Unpack[_Options]) -> Tensor: ...
+@overload
+def sample(logits: Tensor, *, return_logprobs: Literal[True], **options: Unpack[_Options]) -> tuple[Tensor, Tensor]: ...
+@public  # type: ignore[misc]  # mypy wants `**options` here too
+def sample(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    joint: bool = False,
+    mask: Tensor | None = None,
+    generator: Generator | None = None,
+    seed: int | Tensor | None = None,
+    offset: int | Tensor | None = None,
+    return_logprobs: bool = False,
+) -> Drawn:
+    """Draw an int32 token from each row of `logits`, after `mask`, temperature, top-k, top-p and min-p in that order.
 
-    Top-k keeps exactly `top_k` tokens, and the lower index wins a tie; 0 or less keeps all. Top-p keeps a token if the
-    strictly likelier ones sum to less than `top_p`: of the top k's probability for "top_k_first", of the whole row's
-    for "joint". NaN counts as `-inf`, and a row with nothing above that gives token 0.
+    Each setting is a number or has a value for each row. Temperature 0 takes the first of the largest logits. With
+    `joint`, `top_p` is a share of the whole row and not of its top k. Bit `t % 32` of `mask[row, t // 32]` allows token
+    `t`. NaN counts as `-inf`, and a row with nothing above that gives token 0 and a log-probability of NaN.
 
-    The same `seed` and `offset` give the same tokens. If either has a value for each draw, a draw does not depend on
+    `return_logprobs` adds each token's log-probability after the mask and the temperature, but before the filters.
+
+    The same `seed` and `offset` give the same tokens. If either has a value for each row, a draw does not depend on
     its place in the batch. Without `seed`, every call or graph replay takes new seeds from `generator`.
     """
-    rows, vocabulary = check_tensor("logits", logits, FLOATS, 2)
-    if vocabulary == 0:
-        raise ValueError(f"logits has shape {tuple(logits.shape)}, but needs at least one column")
-    if filter_apply_order not in ("top_k_first", "joint"):
-        raise ValueError(f"filter_apply_order is {filter_apply_order!r}, but must be 'top_k_first' or 'joint'")
-    draws = rows if indices is None else check_tensor("indices", indices, INDICES, 1)[0]
-    k, k_values = number_or_tensor("top_k", top_k, INDICES, draws, rows)
-    p, p_values = number_or_tensor("top_p", top_p, FLOATS, draws, rows)
-    if not 0 <= p <= 1:
-        raise ValueError(f"top_p is {p}, but must be from 0 to 1")
-    seeds = check_seeds(logits, draws, generator, seed, offset)
-
-    out = logits.new_empty(draws, dtype=torch.int32 if indices is None else indices.dtype)
-    k, joint = min(k, vocabulary), filter_apply_order == "joint"
-    _sample(logits, indices, k, k_values, p, p_values, joint, *seeds, check_nan, out)
-    return out
+    if not isinstance(joint, bool):
+        raise TypeError(f"joint is a {type(joint).__name__}, but must be a bool")
+    return draw(
+        logits,
+        False,
+        None,
+        generator,
+        seed,
+        offset,
+        mask=mask,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        joint=joint,
+        return_logprobs=return_logprobs,
+    )

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import torch
 
-from fi_core.checks import INDICES, check_tensor
+from fi_core.checks import FLOATS, INDICES, check_tensor
 
 _Number = TypeVar("_Number", int, float)
 Seeds = tuple[int, torch.Tensor | None, int, torch.Tensor | None]  # an operator's seed, seeds, offset and offsets
@@ -26,6 +26,27 @@ def number_or_tensor(
         lengths = f"{draws}" if rows == draws else f"{draws} (one for each index), {rows} (one for each row)"
         raise ValueError(f"{name} has {shape[0]} values, but needs {lengths} or 1")
     return 0, value
+
+
+def check_scores(name: str, scores: torch.Tensor) -> torch.Size:
+    """Require logits or probabilities, with a row for each request. Returns their shape."""
+    shape = check_tensor(name, scores, FLOATS, 2)
+    if shape[1] == 0:
+        raise ValueError(f"{name} has shape {tuple(shape)}, but needs at least one column")
+    return shape
+
+
+def check_top_k(top_k: int | torch.Tensor, vocabulary: int, draws: int, rows: int) -> tuple[int, torch.Tensor | None]:
+    """The number comes back between 0 and `vocabulary`, both of which keep all."""
+    number, tensor = number_or_tensor("top_k", top_k, INDICES, draws, rows)
+    return 0 if number < 0 else vocabulary if number > vocabulary else number, tensor
+
+
+def check_fraction(name: str, value: float | torch.Tensor, draws: int, rows: int) -> tuple[float, torch.Tensor | None]:
+    setting = number_or_tensor(name, value, FLOATS, draws, rows)
+    if not 0 <= setting[0] <= 1:
+        raise ValueError(f"{name} is {value}, but must be from 0 to 1")
+    return setting
 
 
 def check_seeds(

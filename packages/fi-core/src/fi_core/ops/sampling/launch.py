@@ -1,73 +1,76 @@
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import Spec, View, view
-from fi_core.ops.sampling.reference import refuse_nan
-from fi_core.sizes import ceil_div, next_power_of_2
+from fi_core.ops.sampling.reference import GROUP, refuse_nan
+from fi_core.sizes import ceil_div
 
-_KERNELS = "fi_core.ops.sampling.kernels.sample"
-_MOST_GROUPS = 2048  # a large vocabulary gets over half as many, so any k up to 1024 has a shortlist
-_SHORTLIST = 8192
-_SUMMARY_TILE = 2048
-_DRAWS_PER_LAUNCH = 1024  # bounds the scratch, at 40 MiB
+_DRAWS_PER_LAUNCH = 4096  # bounds the scratch, at 128 bytes for each token of the vocabulary
+OPTIONS = dict(num_warps=8)  # the kernels' THREADS
 
 
-class _Kernels(NamedTuple):
-    summarise: Spec
-    draw: Spec
-    groups: int  # in a row, with padding
-    pieces: int  # the programs that summarise a row
+def rows_view(dtype: torch.dtype, vocabulary: int) -> View:
+    return view(dtype, None, vocabulary, aligned=vocabulary * dtype.itemsize % 16 == 0)
+
+
+def vector_view(dtype: torch.dtype | None) -> View | None:
+    return None if dtype is None else view(dtype, None, aligned=False)
 
 
 @functools.cache
-def _choose(arch: int, dtype: torch.dtype, vocabulary: int, joint: bool, *vectors: torch.dtype | None) -> _Kernels:
-    group = next_power_of_2(ceil_div(vocabulary, _MOST_GROUPS))
-    tile = max(_SUMMARY_TILE, 4 * group)
-    pieces = ceil_div(vocabulary, tile)
-    groups = pieces * tile // group
-    summary = view(torch.float32, None, groups)
-    logits = view(dtype, None, vocabulary, aligned=vocabulary * dtype.itemsize % 16 == 0)
-    shared: dict[str, View | None] = dict(logits=logits, maxima=summary, masses=summary if joint else None)
-    indices, top_ks, top_ps, seeds, offsets = (x if x is None else view(x, None, aligned=False) for x in vectors)
-    summarise = Spec(f"{_KERNELS}:summarise", arch, shared, dict(GROUP=group, GROUPS=tile // group), dict(num_warps=4))
-    draw = Spec(
-        f"{_KERNELS}:draw",
+def _choose(arch: int, dtype: torch.dtype, vocabulary: int, has_mask: bool, *vectors: torch.dtype | None) -> Spec:
+    indices, temperatures, top_ks, top_ps, min_ps, seeds, offsets, out, valid, logprobs = map(vector_view, vectors)
+    groups = ceil_div(vocabulary, GROUP)
+    return Spec(
+        "fi_core.ops.sampling.kernels.sample:sample",
         arch,
         dict(
-            **shared,
+            logits=rows_view(dtype, vocabulary),
             indices=indices,
+            from_probs="int32",
+            mask=view(torch.int32, None, ceil_div(vocabulary, 32), aligned=False) if has_mask else None,
+            temperature="float32",
+            temperatures=temperatures,
             top_k="int64",
             top_ks=top_ks,
             top_p="float32",
             top_ps=top_ps,
+            min_p="float32",
+            min_ps=min_ps,
+            joint="int32",
             seed="int64",
             seeds=seeds,
             offset="int64",
             offsets=offsets,
-            scratch=view(torch.int32, None, _MOST_GROUPS + _SHORTLIST),
-            out=indices or view(torch.int32, None, aligned=False),
+            out=out,
+            valid=valid,
+            logprobs=logprobs,
+            scratch=view(torch.float32, None),
             first_draw="int32",
             errors="int64",
         ),
-        constants=dict(GROUP=group, MOST_GROUPS=_MOST_GROUPS),
-        # Eight warps are the kernel's THREADS. 128 registers fit two programs on an SM, but narrow loads need more.
-        options=dict(num_warps=8, maxnreg=128 if logits.aligned else 255),
+        constants=dict(GROUPS=groups),
+        options=OPTIONS,
     )
-    return _Kernels(summarise, draw, groups, pieces)
 
 
 def sample(
     gpu: Gpu,
     logits: Tensor,
     indices: Tensor | None,
+    from_probs: bool,
+    mask: Tensor | None,
+    temperature: float,
+    temperatures: Tensor | None,
     top_k: int,
     top_ks: Tensor | None,
     top_p: float,
     top_ps: Tensor | None,
+    min_p: float,
+    min_ps: Tensor | None,
     joint: bool,
     seed: int,
     seeds: Tensor | None,
@@ -75,21 +78,20 @@ def sample(
     offsets: Tensor | None,
     check_nan: bool,
     out: Tensor,
+    valid: Tensor | None,
+    logprobs: Tensor | None,
 ) -> None:
     if check_nan:
-        refuse_nan(logits)
-    (rows, vocabulary), draws = logits.shape, out.numel()
+        refuse_nan(logits, from_probs)
+    vocabulary, draws = logits.shape[1], out.numel()
     if not draws:
         return
-    vectors = [None if x is None else x.dtype for x in (indices, top_ks, top_ps, seeds, offsets)]
-    summarise, draw, groups, pieces = _choose(gpu.card.arch, logits.dtype, vocabulary, joint, *vectors)
-    maxima = logits.new_empty(rows, groups, dtype=torch.float32)
-    masses = torch.empty_like(maxima) if joint else None
-    gpu.launch(summarise, (rows * pieces, 1, 1), logits, maxima, masses)
-
-    scratch = logits.new_empty(min(draws, _DRAWS_PER_LAUNCH), _MOST_GROUPS + _SHORTLIST, dtype=torch.int32)
-    settings = top_k, top_ks, top_p, top_ps, seed, seeds, offset, offsets
+    vectors = indices, temperatures, top_ks, top_ps, min_ps, seeds, offsets, out, valid, logprobs
+    dtypes = [None if x is None else x.dtype for x in vectors]
+    spec = _choose(gpu.card.arch, logits.dtype, vocabulary, mask is not None, *dtypes)
+    scratch = gpu.scratch(logits, min(draws, _DRAWS_PER_LAUNCH) * 2 * ceil_div(vocabulary, GROUP))
+    settings = temperature, temperatures, top_k, top_ks, top_p, top_ps, min_p, min_ps, int(joint)
+    arguments = logits, indices, int(from_probs), mask, *settings, seed, seeds, offset, offsets, out, valid, logprobs
     errors = gpu.error_record("sample")
     for first in range(0, draws, _DRAWS_PER_LAUNCH):
-        grid = (min(draws - first, _DRAWS_PER_LAUNCH), 1, 1)
-        gpu.launch(draw, grid, logits, maxima, masses, indices, *settings, scratch, out, first, errors)
+        gpu.launch(spec, (min(draws - first, _DRAWS_PER_LAUNCH), 1, 1), *arguments, scratch, first, errors)

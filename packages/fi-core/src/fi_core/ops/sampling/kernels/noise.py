@@ -56,3 +56,11 @@ def waiting_times(words):
     """Exponential variates, finite and above 0. The shortest decide a draw, so a series keeps all their bits."""
     u = tl.minimum((words.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return tl.where(u < 1 / 32, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4)))), -tl.log(1 - u))
+
+
+@triton.jit
+def group_times(stream, groups, attempt):
+    """`waiting_times` for int32 `groups` of 256 tokens, from counters that no token has. Each attempt gets new ones."""
+    a, b, c, d = _philox(stream, (groups + (attempt // 4 % 256 << 23)) | -(2**31))
+    word = tl.zeros_like(groups) + attempt % 4
+    return waiting_times(tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d)))
