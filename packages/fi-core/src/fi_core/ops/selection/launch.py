@@ -1,0 +1,75 @@
+import functools
+
+import torch
+from torch import Tensor
+
+from fi_core.gpu import Gpu
+from fi_core.jit.spec import Spec, View, view
+from fi_core.ops.selection.reference import descending_order
+from fi_core.sizes import next_power_of_2
+
+_KERNELS = "fi_core.ops.selection.kernels"
+_SHORTEST_SORT, _LONGEST_SORT = 64, 4096
+_RANKS = dict(
+    scores=2, starts=1, lengths=1, offsets=1, page_table=2, table_rows=1, table_starts=1, values=2, indices=2, mapped=2
+)
+
+
+def _free_view(dtype: torch.dtype | None, rank: int) -> View | None:
+    """Starts and k are arbitrary, so no access can count on alignment."""
+    return None if dtype is None else view(dtype, *[None] * rank, aligned=False)
+
+
+@functools.cache
+def _general_spec(arch: int, *dtypes: torch.dtype | None) -> Spec:
+    tensors = {name: _free_view(dtype, rank) for (name, rank), dtype in zip(_RANKS.items(), dtypes, strict=True)}
+    arguments = dict(**tensors, last_wins="int32", page_size="int32", k="int32", errors="int64")
+    return Spec(f"{_KERNELS}.choose:choose", arch, arguments, dict(LANES=2048), dict(num_warps=16))
+
+
+@functools.cache
+def _sort_spec(arch: int, dtype: torch.dtype, index_dtype: torch.dtype, size: int) -> Spec:
+    arguments = dict(values=_free_view(dtype, 2), indices=_free_view(index_dtype, 2))
+    return Spec(f"{_KERNELS}.sort:sort_rows", arch, arguments, dict(SIZE=size), dict(num_warps=max(size // 256, 1)))
+
+
+def _sort_in_torch(values: Tensor, indices: Tensor) -> None:
+    order = descending_order(values)
+    for tensor in (values, indices):
+        tensor.detach().copy_(tensor.detach().gather(1, order))
+
+
+def _sort(gpu: Gpu, values: Tensor, indices: Tensor) -> None:
+    rows, k = values.shape
+    if k > _LONGEST_SORT:
+        return gpu.run_torch(_sort_in_torch, values, indices)
+    spec = _sort_spec(gpu.card.arch, values.dtype, indices.dtype, max(next_power_of_2(k), _SHORTEST_SORT))
+    gpu.launch(spec, (rows, 1, 1), values, indices)
+
+
+def select(
+    gpu: Gpu,
+    scores: Tensor,
+    starts: Tensor | None,
+    lengths: Tensor | None,
+    last_wins: bool,
+    offsets: Tensor | None,
+    page_table: Tensor | None,
+    table_rows: Tensor | None,
+    table_starts: Tensor | None,
+    page_size: int,
+    k: int,
+    largest_first: bool,
+    values: Tensor | None,
+    indices: Tensor | None,
+    mapped: Tensor | None,
+) -> None:
+    """`k` is the width of the outputs. `largest_first` needs `values` and `indices`, and leaves `mapped` out."""
+    rows = scores.shape[0]
+    if not rows or not k:
+        return
+    tensors = scores, starts, lengths, offsets, page_table, table_rows, table_starts, values, indices, mapped
+    spec = _general_spec(gpu.card.arch, *[None if x is None else x.dtype for x in tensors])
+    gpu.launch(spec, (rows, 1, 1), *tensors, int(last_wins), page_size, k, gpu.error_record("select"))
+    if largest_first and values is not None and indices is not None:
+        _sort(gpu, values, indices)
