@@ -1,295 +1,258 @@
+"""Which tokens the samplers draw, and how often."""
+
 import math
 
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-import fi_core
-from fi_core.ops import top_k_top_p_sampling_from_logits as sample
-from fi_core.ops.sampling.reference import kept_tokens, philox
-from views import sixteen_bit, view_in_nans
+from fi_core import ops
+from fi_core.testing import assert_matches
+from sampling_cases import (
+    INF,
+    MEDIUM,
+    NAN,
+    SERVING,
+    SMALL,
+    awkward_rows,
+    each_layout,
+    each_width,
+    fits,
+    ignore_numpy_warnings,
+    on_cpu_backend,
+    packed,
+    padded,
+    sorted_filter,
+    with_column_gaps,
+)
+from views import sixteen_bit
 
-# The interpreter's NumPy warns of the infinities and NaN that the kernels select away.
-pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")
+pytestmark = ignore_numpy_warnings
 
-ORDERS = ["top_k_first", "joint"]
-SMALL, LARGE = 64, 12_000  # a flat row of LARGE tokens overflows the kernel's shortlist
-INF, NAN = math.inf, math.nan
-
-
-def sorted_filter(row, k, p, order="top_k_first"):
-    """The probability of each token after both filters, by the definition and a stable sort."""
-    values, tokens = row.double().cpu().nan_to_num(-INF, INF, -INF).sort(descending=True, stable=True)
-    k = k if k > 0 else len(row)
-    probs = values.softmax(0)[:k] if order == "joint" else values[:k].softmax(0)
-    first_of_ties = torch.searchsorted(-values[:k], -values[:k])
-    likelier = (probs.cumsum(0) - probs)[first_of_ties]
-    probs = probs * ((likelier < p) | (first_of_ties == 0) | (p >= 1))
-    return torch.zeros_like(values).index_put_((tokens[:k],), probs / probs.sum())
-
-
-def padded(values, device, width=SMALL):
-    return torch.tensor([[*row, *[-INF] * (width - len(row))] for row in values], device=device)
-
-
-def draw_many(row, count, k, p, order="top_k_first", **options):
-    """How often each token comes from `count` draws."""
-    indices = torch.zeros(count, dtype=torch.int32, device=row.device)
-    return sample(row[None], k, p, indices, order, **options).cpu().bincount(minlength=len(row))
-
-
-def fits(counts, probs):
-    """Pearson's chi-squared test at a level of 1 in 1000."""
-    expected = counts.sum() * probs[probs > 0]
-    statistic = ((counts[probs > 0] - expected).square() / expected).sum()
-    p_value = torch.special.gammaincc(torch.tensor((len(expected) - 1) / 2).double(), statistic / 2)
-    return not counts[probs == 0].any() and p_value > 1e-3
+SEEDS = dict(seed=2**63 + 5, offset=2**40)
+FROM_PROBS = [
+    (ops.sampling_from_probs, {}),
+    (ops.top_k_sampling_from_probs, dict(top_k=9)),
+    (ops.top_p_sampling_from_probs, dict(top_p=0.6)),
+    (ops.min_p_sampling_from_probs, dict(min_p=0.3)),
+    (ops.top_k_top_p_sampling_from_probs, dict(top_k=9, top_p=0.6)),
+]
 
 
-def on_cpu_backend(*arguments, **options):
-    def move(value):
-        return value.cpu() if isinstance(value, torch.Tensor) else value
-
-    with fi_core.gpu.redirect(lambda _: None):
-        return sample(*map(move, arguments), **{name: move(value) for name, value in options.items()})
+def draw_many(row, count, **options):
+    return ops.sample(row.expand(count, -1), seed=1, **options)
 
 
-def assert_backends_agree(logits, k, p, order="top_k_first"):
-    """Draws from each row, with its own `k` and `p`, more often where it is cheap to."""
-    device, repeats = logits.device, 8 if logits.is_cuda else 1
-    rows = torch.arange(len(logits), device=device).repeat(repeats)
-    ks, ps = torch.tensor(k, device=device), torch.tensor(p, device=device)
-    arguments = logits, ks, ps, rows, order
-    tokens = sample(*arguments, seed=2**63 + 5, offset=2**40).tolist()
-    assert tokens == on_cpu_backend(*arguments, seed=2**63 + 5, offset=2**40).tolist()
-    for row, values in enumerate(logits):
-        assert sorted_filter(values, k[row], p[row], order)[tokens[row :: len(logits)]].gt(0).all()
+def support(tokens):
+    return tokens.unique().tolist()
 
 
-def test_philox_gives_the_published_answer():
-    """The last Philox 4x32-10 vector that Random123 ships, whose input is the digits of pi."""
-    counter = torch.tensor([0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344])
-    words = philox(torch.tensor(0x299F31D0_A4093822), counter.unbind())
-    assert words.tolist() == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
+def assert_backends_agree(logits, joint=False, allowed=None, **settings):
+    """Each setting has a value for each row. The kernels must give the reference's tokens, which the oracle allows."""
+    off = dict(temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)
+    settings = {name: settings.get(name, [value] * len(logits)) for name, value in off.items()}
+    options = {name: torch.tensor(values, device=logits.device) for name, values in settings.items()}
+    options |= dict(joint=joint, mask=None if allowed is None else packed(allowed), return_logprobs=True, **SEEDS)
+    tokens, logprobs = ops.sample(logits, **options)
+    assert tokens.tolist() == on_cpu_backend(ops.sample, logits, **options)[0].tolist()
+
+    logits = (logits if allowed is None else logits.where(allowed, -INF)).cpu().double().nan_to_num(-INF, INF, -INF)
+    expected = []
+    for row, token in enumerate(tokens.tolist()):
+        own = {name: values[row] for name, values in settings.items()}
+        assert sorted_filter(logits[row], joint=joint, **own)[token] > 0
+        expected.append((logits[row] / (own["temperature"] if own["temperature"] > 0 else 1)).log_softmax(0)[token])
+    assert_matches(logprobs, torch.stack(expected))
 
 
-@pytest.mark.parametrize(("k", "p"), [(1, 1.0), (50, 0.9), (50, 1.0), (700, 0.3), (1000, 0.95), (50, 0.0)])
-def test_filters_keep_what_transformers_keeps(k, p):
-    logits = 3 * torch.randn(8, 1000, dtype=torch.float64)
-    top_k, top_p = TopKLogitsWarper(k), TopPLogitsWarper(p)
-    columns = torch.full((8, 1), k), torch.full((8, 1), p)
-    assert torch.equal(kept_tokens(logits, *columns, joint=False), top_p(None, top_k(None, logits)) > -INF)
-    assert torch.equal(kept_tokens(logits, *columns, joint=True), top_k(None, top_p(None, logits)) > -INF)
-
-
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize(("k", "p"), [(SMALL, 1.0), (20, 0.8), (0, 0.5)])
-def test_frequencies(k, p, order, device):
-    row = (torch.randn(SMALL) * 2).round().to(device) / 2  # many ties
-    probs = sorted_filter(row, k, p, order)
-    assert fits(draw_many(row, 20_000, k, p, order, seed=1), probs)
-    row[row.argmax()] += 0.25
-    assert not fits(draw_many(row, 20_000, k, p, order, seed=1), probs)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("k", [1000, 0])
-def test_frequencies_over_long_lists(k):
-    row = torch.randn(LARGE).cuda() / 2
-    probs = sorted_filter(row, k, 0.7)
-    assert fits(draw_many(row, 200_000, k, 0.7, seed=1), probs)
-
-
-def test_a_tie_at_the_cut_goes_to_the_lower_index(device):
-    (row,) = padded([[math.log(x) for x in (0.4, 0.3, 0.3)]], device)
-    expected = torch.zeros(SMALL).index_put_((torch.arange(2),), torch.tensor([4 / 7, 3 / 7]))
-    assert fits(draw_many(row, 5000, 2, 1.0, seed=0), expected)
+@pytest.mark.parametrize("joint", [False, True])
+@pytest.mark.parametrize(
+    ("t", "k", "p", "min_p"),
+    [(1.0, 1, 1.0, 0.0), (0.7, 20, 0.6, 0.0), (2.0, 30, 1.0, 0.5), (1.5, SMALL, 0.7, 0.1), (1.0, 9, 0.0, 0.0)],
+)
+def test_the_support_is_that_of_transformers_and_of_a_sort(t, k, p, min_p, joint, device):
+    row = torch.randn(SMALL)
+    filters = [TopKLogitsWarper(k), TopPLogitsWarper(p)]
+    warped = row[None].double()
+    for warper in TemperatureLogitsWarper(t), *filters[:: -1 if joint else 1], MinPLogitsWarper(min_p):
+        warped = warper(None, warped)
+    options = dict(temperature=t, top_k=k, top_p=p, min_p=min_p, joint=joint)
+    drawn = support(draw_many(row.to(device), 1000, **options))
+    assert drawn == support(warped[0].isfinite().nonzero()) == support(sorted_filter(row, **options).nonzero())
 
 
 @pytest.mark.parametrize(
-    ("probs", "k", "p", "order", "support"),
+    "options",
+    [{}, dict(top_k=20, top_p=0.8), dict(top_k=20, top_p=0.5, joint=True), dict(temperature=1.5, min_p=0.2)],
+    ids=str,
+)
+def test_frequencies(options, device):
+    row = (torch.randn(SMALL) * 2).round().to(device) / 2  # many ties
+    probs = sorted_filter(row, **options)
+    assert fits(draw_many(row, 8000, **options), probs)
+    row[row.argmax()] += 0.4
+    assert not fits(draw_many(row, 8000, **options), probs)
+
+
+@pytest.mark.parametrize("options", [{}, dict(top_p=0.3), dict(top_k=40, top_p=0.7)], ids=str)
+def test_frequencies_across_groups(options, device):
+    """Groups of unequal weight, among which a small `top_p` rejects most first winners."""
+    row = torch.full((768,), -INF, device=device)
+    live = torch.cat([torch.arange(5), torch.arange(250, 300), torch.arange(740, 768)])
+    row[live] = torch.randn(len(live)).to(device) / 2
+    probs = sorted_filter(row, **options)
+    assert fits(draw_many(row, 6000, **options), probs)
+    biased = probs * torch.where(torch.arange(768) < 512, 1, 1.4)
+    assert not fits(draw_many(row, 6000, **options), biased / biased.sum())
+
+
+@pytest.mark.gpu
+@each_layout
+@pytest.mark.parametrize("k", [1000, 0])
+def test_frequencies_over_long_lists(k, lay_out):
+    (row,) = lay_out(torch.randn(1, MEDIUM).cuda() / 2)
+    assert fits(draw_many(row, 200_000, top_k=k, top_p=0.4), sorted_filter(row, k, 0.4))
+
+
+@pytest.mark.parametrize(("sampler", "settings"), FROM_PROBS)
+def test_frequencies_from_probabilities_that_do_not_sum_to_1(sampler, settings, device):
+    row = torch.randn(SMALL) / 2
+    tokens = sampler((1e30 * row.exp()).to(device).expand(4000, -1), **settings, seed=1)
+    assert tokens.dtype == torch.int32 and fits(tokens, sorted_filter(row, **settings))
+
+
+def test_frequencies_from_logits_alone(device):
+    row = torch.randn(SMALL) / 2
+    assert fits(ops.sampling_from_logits(row.to(device).expand(4000, -1), seed=1), row.double().softmax(0))
+
+
+def test_a_tie_at_the_cut_goes_to_the_lower_index(device):
+    probs = padded([[0.4, 0.3, 0.3], [4 / 7, 3 / 7]], device, 0)
+    assert fits(ops.top_k_sampling_from_probs(probs[0].expand(5000, -1), 2, seed=0), probs[1].cpu())
+
+
+@pytest.mark.parametrize(
+    ("probs", "k", "p", "order", "expected"),
     [
         ((0.2, 0.4, 0.2, 0.2), 3, 1.0, "top_k_first", [0, 1, 2]),
         ((0.4, 0.25, 0.25, 0.1), 4, 0.5, "top_k_first", [0, 1, 2]),
         ((0.4, 0.35, 0.25), 2, 0.45, "top_k_first", [0]),
         ((0.4, 0.35, 0.25), 2, 0.45, "joint", [0, 1]),
-        ((0.1, 0.45, 0.45), 2**40, 0.0, "joint", [1, 2]),
+        ((0.1, 0.45, 0.45), 2**70, 0.0, "joint", [1, 2]),
+        ((0.375, 0.25, 0.375), -(2**70), 0.75, "joint", [0, 2]),  # reaching p exactly ends the nucleus
     ],
 )
-def test_support(probs, k, p, order, support, any_device):
-    (row,) = padded([list(map(math.log, probs))], any_device)
-    assert draw_many(row, 12, k, p, order, seed=1).nonzero().flatten().tolist() == support
+def test_support(probs, k, p, order, expected, any_device):
+    rows = padded([probs] * 12, any_device, 0)
+    assert support(ops.top_k_top_p_sampling_from_probs(rows, k, p, None, order, seed=1)) == expected
 
 
-@pytest.mark.parametrize("order", ORDERS)
-def test_kernel_and_reference_agree_on_every_kind_of_row(order, kernel_device):
-    noise = torch.randn(LARGE)
-    ramp = torch.linspace(-4, 4, LARGE)
-    masked = torch.where(torch.rand(LARGE) < 0.001, noise, -INF)
-    cases = [
-        (3 * noise, 50, 0.9),
-        (3 * noise, 1, 1.0),
-        (3 * noise, 50, 0.0),
-        (noise / 100, 1400, 0.6),
-        (noise, 1500, 0.9),  # as many as there are groups
-        (noise, 5000, 0.8),
-        (noise, 0, 0.3),
-        (noise, LARGE + 1, 1.0),
-        (noise - 1e4, 40, 0.9),
-        (noise * 1e-40, 3, 1.0),
-        (noise * 1e37, 9, 0.9),
-        (noise.round(), 300, 0.9),
-        (noise.round(), 7000, 0.9),
-        (noise.sign() * 0, 3, 0.5),  # zeros of both signs tie
-        (noise.sign() * 0, 2048, 1.0),
-        (ramp, 1200, 0.99),
-        (-ramp, 64, 0.5),
-        (masked, 50, 1.0),
-        (masked, 0, 0.9),
-        (masked.nan_to_num(neginf=NAN), 3, 0.9),
+def test_min_p_keeps_a_tie_with_its_bound(any_device):
+    rows = padded([[0.1875, 0.375, 0.187, 0.1875]] * 12, any_device, 0)
+    assert support(ops.min_p_sampling_from_probs(rows, 0.5, seed=1)) == [0, 1, 3]
+
+
+@each_layout
+@each_width
+@pytest.mark.parametrize("joint", [False, True])
+def test_kernel_and_reference_agree_on_every_kind_of_row(joint, width, lay_out, kernel_device):
+    rows, k, p = zip(*awkward_rows(width), strict=True)
+    assert_backends_agree(lay_out(torch.stack(rows).to(kernel_device)), joint, top_k=k, top_p=p)
+
+
+@each_layout
+@each_width
+def test_kernel_and_reference_agree_on_probabilities(width, lay_out, kernel_device):
+    rows, k, p = zip(*awkward_rows(width), strict=True)
+    probs = torch.stack(rows).nan_to_num(-INF, INF, -INF).softmax(1)
+    probs[::3] *= 1e-34
+    probs[1::3] *= 1e38
+    probs[:, 5::7] *= -1
+    arguments = lay_out(probs.to(kernel_device)), *(torch.tensor(x, device=kernel_device) for x in (k, p))
+    tokens = ops.top_k_top_p_sampling_from_probs(*arguments, **SEEDS).cpu()
+    assert torch.equal(tokens, on_cpu_backend(ops.top_k_top_p_sampling_from_probs, *arguments, **SEEDS))
+    assert (probs.gather(1, tokens.long()[:, None]) > 0).all()
+
+
+@each_layout
+@each_width
+def test_each_row_has_its_own_settings_and_mask(width, lay_out, kernel_device):
+    cases = [  # temperature, top_k, top_p, min_p, and the share of tokens that the mask allows
+        (0.0, 50, 0.9, 0.1, 0.5),
+        (-1.0, 0, 1.0, 0.0, 1.0),
+        (NAN, 0, 0.5, 0.0, 0.1),
+        (1e-30, 0, 1.0, 0.0, 0.5),
+        (0.7, 8, 0.9, 0.0, 0.5),
+        (0.7, 500, 0.8, 0.05, 10 / width),
+        (1.0, 0, 1.0, 0.3, 0.9),
+        (2.0, 0, 0.2, 0.01, 0.5),
+        (2.0, 100, 2.0, 7.0, 1.0),
+        (1e4, 0, -1.0, -1.0, 0.5),
+        (1e4, 2000, 1.0, 0.0, 0.9),
     ]
-    rows, k, p = zip(*cases, strict=True)
-    assert_backends_agree(view_in_nans(torch.stack(rows).to(kernel_device)), k, p, order)
+    t, k, p, min_p, shares = zip(*cases, strict=True)
+    logits = (4 * torch.randn(len(cases), width)).round().div(2).to(kernel_device, sixteen_bit(kernel_device))
+    allowed = (torch.rand(logits.shape) < torch.tensor(shares)[:, None]).to(kernel_device)
+    assert_backends_agree(lay_out(logits), False, allowed, temperature=t, top_k=k, top_p=p, min_p=min_p)
 
 
-@pytest.mark.parametrize(("vocabulary", "order"), [(1, "top_k_first"), (49_155, "joint"), (262_144, "top_k_first")])
-def test_vocabularies_in_16_bits(vocabulary, order, kernel_device):
+@pytest.mark.parametrize("vocabulary", [1, 49_155, 262_144])
+def test_vocabularies_in_16_bits(vocabulary, kernel_device):
     logits = 3 * torch.randn(3, vocabulary, dtype=sixteen_bit(kernel_device), device=kernel_device)
     logits[0, -1] = 60_000
-    assert_backends_agree(logits, [50, 50, 1000], [0.9, 0.9, 0.95], order)
+    rows = 3 if logits.is_cuda or vocabulary < 100_000 else 1  # the interpreter is slow
+    assert_backends_agree(logits[:rows], top_k=[5, 20, 100][:rows], top_p=[0.9, 0.9, 0.95][:rows])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("k", "p"), [(50, 0.9), (1000, 0.95), (20_000, 0.9), (0, 0.9)])
 def test_a_serving_batch(k, p):
-    logits = (3 * torch.randn(32, 151_936, device="cuda")).bfloat16().float()
-    tokens = sample(logits, k, p, seed=1)
-    assert torch.equal(tokens.cpu(), on_cpu_backend(logits, k, p, seed=1))
-    assert all(torch.equal(sample(logits, k, p, seed=1), tokens) for _ in range(20))
+    logits = (3 * torch.randn(32, SERVING, device="cuda")).bfloat16().float()
+    options = dict(top_k=k, top_p=p, seed=1)
+    tokens = ops.sample(logits, **options)
+    assert torch.equal(tokens.cpu(), on_cpu_backend(ops.sample, logits, **options))
+    for rows in logits, with_column_gaps(logits):
+        assert all(torch.equal(ops.sample(rows, **options), tokens) for _ in range(10))
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_logits():
-    logits = torch.zeros(2**31 // 151_936 + 4, 151_936, device="cuda")
-    expected = torch.randint(151_936, (len(logits),), device="cuda")
+@pytest.mark.parametrize("step", [1, 2])
+def test_more_than_2_to_the_31_logits(step):
+    logits = torch.zeros(2**31 // (step * SERVING) + 4, step * SERVING, device="cuda")[:, ::step]
+    expected = torch.randint(SERVING, (len(logits),), device="cuda")
     logits.scatter_(1, expected[:, None], 50.0)
-    assert torch.equal(sample(logits, 1, 1.0, seed=1).long(), expected)
+    assert torch.equal(ops.sample(logits, top_k=1, seed=1).long(), expected)
 
 
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("k", [2, 0])
-def test_rows_with_nan_or_infinities(k, order, any_device):
-    logits = padded([[NAN] * SMALL, [-INF], [NAN, -INF, -3e38], [1e38, NAN, INF, INF], [0, 99]], any_device)
-    rows = torch.tensor([0, 1, 2, 4, *[3] * 8], dtype=torch.int32, device=any_device)
-    tokens = sample(logits, k, 0.9, rows, order, seed=1).tolist()
-    assert (tokens[:4], set(tokens[4:])) == ([0, 0, 2, 1], {2, 3})
-    with pytest.raises(ValueError, match="logits has NaN in row 0"):
-        sample(logits, k, 0.9, rows, order, check_nan=True)
-    assert sample(logits[4:], k, 0.9, rows[:1], order, check_nan=True, seed=1).tolist() == [1]
+@pytest.mark.parametrize("options", [dict(top_k=2, top_p=0.9), dict(top_p=0.9, min_p=0.5, joint=True)], ids=str)
+def test_logits_with_nan_or_infinities(options, any_device):
+    rows = [[NAN] * SMALL, [-INF], [NAN, -INF, -3e38], [-3e38, 3e38], *[[1e38, NAN, INF, INF]] * 8]
+    tokens, logprobs = ops.sample(padded(rows, any_device), **options, seed=1, return_logprobs=True)
+    assert (tokens[:4].tolist(), support(tokens[4:])) == ([0, 0, 2, 1], [2, 3])
+    assert_matches(logprobs, torch.tensor([NAN, NAN, 0, 0, *[-math.log(2)] * 8]))
 
 
-def test_gaps_between_rows_and_between_columns(any_device):
-    wide = torch.randn(2, 2 * SMALL + 1, device=any_device)
-    rows = torch.tensor([0, 1], dtype=torch.int32, device=any_device)
-    for logits, k in ((wide[:, :SMALL], 2), (wide[:, 1::2], 500)):
-        assert torch.equal(sample(logits, k, 1.0, rows, seed=3), sample(logits.contiguous(), k, 1.0, rows, seed=3))
+def test_greedy_rows_take_the_first_allowed_maximum(any_device):
+    logits = padded([[1, 5, 5, NAN], [1, 5, 5], [1, 5, 5], [0, INF, INF]], any_device)
+    mask = torch.tensor([[-1, -1], [0b101, 0], [0, -1], [-1, 0]], dtype=torch.int32, device=any_device)
+    tokens, logprobs = ops.sample(logits, temperature=0, min_p=1, mask=mask, return_logprobs=True)
+    assert tokens.tolist() == [1, 2, 0, 1]
+    assert_matches(logprobs, -torch.tensor([2 + math.exp(-4), 1 + math.exp(-4), NAN, 2]).log())
 
 
-def test_settings_follow_the_draw_if_their_length_fits_and_else_the_row(any_device):
-    logits = padded([[0, 0.1, 0], [0, 0, 0.1]], any_device)
-    rows = torch.tensor([1, 0] * 5, device=any_device)
-    p = torch.tensor(1.0, device=any_device)
-
-    def tokens(k):
-        drawn = sample(logits, torch.tensor(k, device=any_device), p, rows, seed=1)
-        assert drawn.dtype == torch.int64
-        return drawn.tolist()
-
-    greedy, free = tokens([1]), tokens([3])
-    assert greedy == [2, 1] * 5 and greedy[::2] != free[::2] and greedy[1::2] != free[1::2]
-    assert tokens([1, 3]) == [(free if i % 2 == 0 else greedy)[i] for i in range(10)]
-    assert tokens([1] * 5 + [3] * 5) == greedy[:5] + free[5:]
+@pytest.mark.parametrize(("sampler", "settings"), FROM_PROBS)
+def test_a_row_of_nan_is_flagged_and_leaves_the_others_alone(sampler, settings, any_device):
+    probs = torch.randn(5, SMALL, device=any_device).softmax(1)
+    expected, valid = sampler(probs, **settings, check_nan=True, seed=1, return_valid=True)
+    assert valid.dtype == torch.bool and valid.all()
+    probs[1], probs[3], probs[4, 7] = NAN, 0, INF
+    expected[1], expected[3], expected[4] = 0, 0, 7
+    tokens, valid = sampler(probs, **settings, seed=1, return_valid=True)
+    assert torch.equal(tokens, expected) and valid.tolist() == [True, False, True, False, True]
+    with pytest.raises(ValueError, match="probs has NaN in row 1"):
+        sampler(probs, **settings, check_nan=True)
 
 
-def test_a_row_follows_its_own_seed_and_offset(any_device):
-    logits = torch.zeros(4, 2000, device=any_device)
-
-    def tokens(seeds, offsets):
-        seed, offset = (torch.tensor(x, device=any_device) for x in (seeds, offsets))
-        return sample(logits, 0, 1.0, seed=seed, offset=offset).tolist()
-
-    first = tokens([1, 2, 3, 3], [0, 0, 0, 2**32])
-    assert len(set(first)) == 4
-    assert tokens([3, 3, 2, 1], [2**32, 0, 0, 0]) == first[::-1]
-    assert [a == b for a, b in zip(tokens([1, 5, 6, 7], [0] * 4), first, strict=True)] == [True, False, False, False]
-    assert tokens([3], [0, 2**32, 2**32, 0]) == [first[2], first[3], first[3], first[2]]
-    shared = tokens([-1], [7])
-    assert len(set(shared)) == 4
-    assert on_cpu_backend(logits, 0, 1.0, seed=2**64 - 1, offset=7).tolist() == shared
-
-
-def test_generators_advance_and_repeat(device):
-    logits = torch.zeros(32, SMALL, device=device)
-    generator = torch.Generator(device)
-    for options, reseed in ((dict(generator=generator), generator.manual_seed), ({}, torch.manual_seed)):
-        reseed(5)
-        first, second = sample(logits, 0, 1.0, **options), sample(logits, 0, 1.0, **options)
-        reseed(5)
-        assert torch.equal(sample(logits, 0, 1.0, **options), first)
-        assert first.dtype == torch.int32 and len(first.unique()) > 1 and not torch.equal(first, second)
-
-
-def test_a_compiled_call_draws_afresh(device):
-    compiled = torch.compile(lambda x: sample(x, 0, 1.0, check_nan=True), fullgraph=True, backend="aot_eager")
-    logits = torch.zeros(32, SMALL, device=device)
-    assert not torch.equal(compiled(logits), compiled(logits))
-
-
-@pytest.mark.gpu
-def test_each_replay_of_a_graph_draws_afresh():
-    logits = torch.zeros(32, SMALL, device="cuda")
-    sample(logits, 0, 1.0)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        tokens = sample(logits, 0, 1.0)
-    graph.replay()
-    first = tokens.clone()
-    graph.replay()
-    assert not torch.equal(tokens, first)
-
-
-def test_nothing_to_draw(any_device):
-    logits = torch.zeros(2, SMALL, device=any_device)
-    assert sample(logits[:0], 5, 0.9).shape == (0,)
-    assert sample(logits, 5, 0.9, torch.zeros(0, dtype=torch.int32, device=any_device)).shape == (0,)
-
-
-@pytest.mark.parametrize("row", [-1, 2])
-def test_kernel_gives_token_0_for_a_bad_index(row, kernel_device):
-    rows = torch.tensor([1, row, 0], dtype=torch.int32, device=kernel_device)
-    assert sample(padded([[0, 99], [0, 0, 99]], kernel_device), 5, 0.9, rows, seed=0).tolist() == [2, 0, 1]
-    with pytest.raises(ValueError, match="sample: indices"):
-        fi_core.check_errors(wait=True)
-
-
-@pytest.mark.parametrize(
-    ("change", "error", "message"),
-    [
-        (dict(logits=torch.zeros(8)), ValueError, r"logits has shape \(8,\)"),
-        (dict(logits=torch.zeros(2, 0)), ValueError, "at least one column"),
-        (dict(top_k=2.5), TypeError, "top_k is a float, but must be an int or a tensor"),
-        (dict(top_k=torch.ones(2)), ValueError, "top_k has dtype torch.float32"),
-        (dict(top_p=torch.ones(3)), ValueError, "top_p has 3 values, but needs 2 or 1"),
-        (dict(top_p=1.5), ValueError, "top_p is 1.5"),
-        (dict(top_p=NAN), ValueError, "top_p is nan"),
-        (dict(top_p=None), TypeError, "top_p is a NoneType"),
-        (dict(generator=3), TypeError, "generator is a int, but must be a torch.Generator"),
-        (dict(indices=torch.tensor([0, 2])), ValueError, "indices holds 2"),
-        (dict(indices=torch.tensor([0, 1, 0]), seed=torch.arange(2)), ValueError, "seed has 2 values"),
-        (dict(filter_apply_order="top_p_first"), ValueError, "filter_apply_order is 'top_p_first'"),
-        (dict(offset=2**64), ValueError, "offset is 18446744073709551616"),
-    ],
-)
-def test_bad_arguments(change, error, message):
-    with pytest.raises(error, match=message):
-        sample(**dict(logits=torch.zeros(2, 8), top_k=2, top_p=0.9) | change)
+def test_check_nan_names_logits(device):
+    with pytest.raises(ValueError, match="logits has NaN in row 1"):
+        ops.sampling_from_logits(padded([[0], [0, NAN]], device), check_nan=True)

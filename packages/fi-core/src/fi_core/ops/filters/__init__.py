@@ -43,7 +43,7 @@ def top_k_renorm_probs(probs: Tensor, top_k: int | Tensor, is_deterministic: boo
 
 @public
 def top_p_renorm_probs(probs: Tensor, top_p: float | Tensor, is_deterministic: bool = False) -> Tensor:
-    """Keep the tokens whose strictly likelier ones sum to less than `top_p` of their row, scaled to sum to 1 in fp32."""
+    """Keep the tokens whose strictly likelier ones sum to less than `top_p` of their row, and renormalise in fp32."""
     shape = check_scores("probs", probs)
     p, ps = check_fraction("top_p", top_p, shape[0], shape[0])
     out = check_or_allocate("out", None, torch.float32, shape, probs)

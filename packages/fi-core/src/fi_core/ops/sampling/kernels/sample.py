@@ -1,16 +1,15 @@
-"""Sampling in two launches.
+"""Sampling with one program for each draw.
 
-`summarise` reads the logits once, across the whole GPU, and keeps the maximum of each group of neighbouring tokens.
-In `draw`, one program for each result finds a bound that about k of those maxima reach. The top k tokens reach it too
-and lie in those groups, so it reads only them again, for a shortlist. Where k exceeds the groups, or ties overflow the
-shortlist, the same filters run over the whole row.
+A pass over the row finds the maximum of each group of tokens. The top k tokens reach any bound that k of those maxima
+reach, so the later passes read only the groups that reach it. The groups race by their weights, then the winner's
+tokens, which takes a few hundred variates and not one for each token.
 """
 
 import triton
 import triton.language as tl
 
 from fi_core.kernels.parts import at, report, wait_for_inputs
-from fi_core.ops.sampling.kernels.noise import setting, stream_of, waiting_times, words_from, words_of
+from fi_core.ops.sampling.kernels.noise import group_times, setting, stream_of, waiting_times, words_of
 from fi_core.ops.sampling.kernels.select import (
     BEYOND,
     DEAD,
@@ -24,150 +23,145 @@ from fi_core.ops.sampling.kernels.select import (
     top_k_cut,
     value_of,
 )
+from fi_core.ops.sampling.kernels.weights import kept_mass, kept_weights, scale_of, usable_k, weights_of
+
+GROUP = tl.constexpr(256)
+TILE = tl.constexpr(8 * THREADS)
 
 
 @triton.jit
-def _weights(values, top):
-    """Probabilities over the largest. Tokens at `+inf` share everything."""
-    return tl.where(values == top, 1.0, tl.exp(values - top))
+def _store_maxima(every, maxima):
+    """Returns the row's largest key."""
+    tops = tl.full((TILE // GROUP,), DEAD, tl.int32)
+    for start in tl.range(0, every.count, TILE, num_stages=stages(TILE)):
+        keys, _ = read(every, start + every.lanes)
+        groups = start // GROUP + tl.arange(0, TILE // GROUP)
+        largest = tl.max(keys.reshape(TILE // GROUP, GROUP), 1)
+        tl.store(maxima + groups, value_of(largest), groups * GROUP < every.count)
+        tops = tl.maximum(tops, largest)
+    tl.debug_barrier()  # other threads read what this one wrote
+    return tl.max(tops)
 
 
 @triton.jit
-def summarise(logits, maxima, masses, GROUP: tl.constexpr, GROUPS: tl.constexpr):
-    PIECES: tl.constexpr = maxima.shape[1] // GROUPS
-    row = tl.program_id(0) // PIECES
-    groups = tl.program_id(0) % PIECES * GROUPS + tl.arange(0, GROUPS)
-    tokens = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    wait_for_inputs()
-    values = tl.load(at(logits, (row, tokens)), tokens < logits.shape[1], float("-inf")).to(tl.float32)
-    values = tl.where(values == values, values, float("-inf"))
-    largest = tl.max(values, 1)
-    tl.store(at(maxima, (row, groups)), largest)
-    if masses is not None:
-        tl.store(at(masses, (row, groups)), tl.sum(_weights(values, largest[:, None]), 1))
-
-
-@triton.jit
-def _kept_weights(entries, places, top, cut, end):
-    """The weights of the entries above `cut`, or at it before `end`, with 0 for the others; and their tokens."""
-    keys, tokens = read(entries, places)
-    is_kept = (keys > cut) | ((keys == cut) & (places < end))
-    return tl.where(is_kept, _weights(value_of(keys), value_of(top)), 0.0), tokens
-
-
-@triton.jit
-def _mass(entries, top, cut, end):
-    LANES: tl.constexpr = entries.lanes.shape[0]
-    mass = tl.zeros((LANES,), tl.float32)
-    for start in tl.range(0, entries.count, LANES, num_stages=stages(LANES)):
-        weights, _ = _kept_weights(entries, start + entries.lanes, top, cut, end)
+def _store_masses(listed, scale, cut, end, least, masses):
+    """For each listed group, the kept weights that reach `least`. Returns the sum of the kept ones, `least` or not."""
+    mass = tl.zeros((TILE,), tl.float32)
+    for start in tl.range(0, listed.count, TILE, num_stages=stages(TILE)):
+        weights = kept_weights(listed, start + listed.lanes, scale, cut, end)
         mass += weights
+        slots = start // GROUP + tl.arange(0, TILE // GROUP)
+        sums = tl.sum(tl.where(weights < least, 0.0, weights).reshape(TILE // GROUP, GROUP), 1)
+        tl.store(masses + slots, sums, slots * GROUP < listed.count)
+    tl.debug_barrier()
     return tl.sum(mass)
 
 
 @triton.jit
-def _race(entries, top, cut, end, stream):
-    """The place of the kept entry with the largest weight over waiting time: a draw in proportion to weight."""
-    LANES: tl.constexpr = entries.lanes.shape[0]
-    best, winners = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.int32)
-    for start in tl.range(0, entries.count, LANES, num_stages=stages(LANES)):
-        weights, tokens = _kept_weights(entries, start + entries.lanes, top, cut, end)
-        if entries.runs is None:
-            words = words_from(stream, start, LANES)
-        else:
-            words = words_of(stream, tokens)
-        scores = weights / waiting_times(words)
-        winners = tl.where(scores > best, start + entries.lanes, winners)
+def _first_best(scores, places):
+    return tl.min(tl.where(scores == tl.max(scores), places, BEYOND))
+
+
+@triton.jit
+def _race(listed, scale, cut, end, least, masses, stream, attempt):
+    """The key and number of a token drawn in proportion to weight, which is the largest weight over waiting time."""
+    best, winners = tl.zeros((THREADS,), tl.float32), tl.zeros((THREADS,), tl.int32)
+    for start in range(0, listed.count // GROUP, THREADS):
+        slots = start + tl.arange(0, THREADS)
+        inside = slots < listed.count // GROUP
+        times = group_times(stream, tl.load(listed.runs + slots, inside, 0), attempt)
+        scores = tl.load(masses + slots, inside, 0.0) / times
+        winners = tl.where(scores > best, slots, winners)
         best = tl.maximum(best, scores)
-    return tl.min(tl.where(best == tl.max(best), winners, BEYOND))
+
+    places = _first_best(best, winners) * GROUP + tl.arange(0, GROUP)
+    weights = kept_weights(listed, places, scale, cut, end)
+    _, tokens = read(listed, places)
+    scores = tl.where(weights < least, 0.0, weights) / waiting_times(words_of(stream, tokens))
+    return read(listed, _first_best(scores, places))
 
 
 @triton.jit
-def _filter_and_draw(entries, k, p, bound, top, row_mass, stream):
-    """Top-p needs no cut of its own. A winner outside the nucleus rules out itself and all that is no likelier, and
-    the race is run again with the same times, so the first winner inside is the winner of the nucleus.
-    """
-    cut, end = top_k_cut(entries, k, bound, top)
-    total = 0.0
-    if row_mass is not None:
-        total = row_mass
-    elif p < 1:
-        total = _mass(entries, top, cut, end)
-    token, is_outside = tl.cast(0, tl.int32), top > DEAD
+def _filter_and_draw(row, scale, k, p, min_p, joint, row_mass, stream, scratch, GROUPS: tl.constexpr):
+    """`scratch` holds the groups' maxima, which their masses then replace, and has room for the list of groups."""
+    groups = Entries(Row(scratch, 1, GROUPS), None, 1, GROUPS, tl.arange(0, THREADS))
+    bound = scale.floor + 1
+    if k < GROUPS:
+        # A looser bound takes fewer passes to find, and only lengthens the list.
+        bound, _reaching, _exceeding = bisect(groups, k, tl.minimum(k, GROUPS - k) // 4, bound, scale.top)
+    numbers = (scratch + GROUPS).to(tl.pointer_type(tl.int32))
+    listed = Entries(row, numbers, GROUP, collect(groups, bound, numbers, GROUPS) * GROUP, tl.arange(0, TILE))
+    cut, end = top_k_cut(listed, k, bound, scale.top)
+    least = tl.where(min_p > 1, 1.0, min_p) * weights_of(scale.top, scale)
+    top_k_mass = _store_masses(listed, scale, cut, end, least, scratch)
+    nucleus = p * tl.where(joint, row_mass, top_k_mass)
+
+    # Top-p needs no cut of its own: a winner outside the nucleus rules out itself and all that is no likelier.
+    token, attempt, is_outside = tl.cast(0, tl.int32), tl.cast(0, tl.int32), scale.top > scale.floor
     while is_outside:
-        cut, token = read(entries, _race(entries, top, cut, end, stream))
-        end = tl.zeros_like(end)
-        is_outside = (cut < top) & ~(p >= 1)
+        cut, token = _race(listed, scale, cut, end, least, scratch, stream, attempt)
+        end, attempt = tl.zeros_like(end), attempt + 1
+        is_outside = (cut < scale.top) & ~(p >= 1)
         if is_outside:
-            is_outside = ~(_mass(entries, top, cut, end) < p * total)
-    return token
+            is_outside = ~(_store_masses(listed, scale, cut, end, least, scratch) < nucleus)
+    return token, cut
 
 
 @triton.jit
-def _draw_from_row(logits, maxima, masses, row, k, p, stream, scratch, GROUP: tl.constexpr, MOST_GROUPS: tl.constexpr):
-    VOCABULARY: tl.constexpr = logits.shape[1]
-    GROUPS: tl.constexpr = (VOCABULARY + GROUP - 1) // GROUP
-    CAPACITY: tl.constexpr = scratch.shape[1] - MOST_GROUPS
-    k = tl.where((k > 0) & (k < VOCABULARY), k, VOCABULARY).to(tl.int32)
-    tokens = Row(at(logits, (row,)), logits.stride[1], VOCABULARY)
-    groups = Entries(Row(at(maxima, (row,)), 1, GROUPS), None, 1, maxima.shape[1], tl.arange(0, MOST_GROUPS))
-
-    group_keys, _ = read(groups, groups.lanes)
-    top = tl.max(group_keys)
-    row_mass = None
-    if masses is not None:
-        group_masses = tl.load(at(masses, (row, groups.lanes)), groups.lanes < masses.shape[1], 0.0)
-        row_mass = tl.sum(group_masses * _weights(value_of(group_keys), value_of(top)))
-
-    listed_groups, shortlist = at(scratch, (tl.program_id(0), 0)), at(scratch, (tl.program_id(0), MOST_GROUPS))
-    bound, listed = tl.cast(DEAD, tl.int32), tl.cast(BEYOND, tl.int32)
-    if k <= GROUPS:
-        # A looser bound takes fewer passes to find, and only lengthens the shortlist.
-        bound, _reaching, _exceeding = bisect(groups, k, tl.minimum(k, GROUPS - k) // 4, bound, top)
-        bound = tl.maximum(bound, DEAD + 1)
-        count = collect(groups, bound, listed_groups, MOST_GROUPS) * GROUP
-        listed = collect(
-            Entries(tokens, listed_groups, GROUP, count, tl.arange(0, 16 * THREADS)), bound, shortlist, CAPACITY
-        )
-    if listed <= CAPACITY:
-        few = Entries(tokens, shortlist, 1, listed, tl.arange(0, THREADS))
-        token = _filter_and_draw(few, k, p, bound, top, row_mass, stream)
-    else:
-        every = Entries(tokens, None, 1, VOCABULARY, tl.arange(0, 8 * THREADS))
-        token = _filter_and_draw(every, k, p, bound, top, row_mass, stream)
-    return token
-
-
-@triton.jit
-def draw(
+def sample(
     logits,
-    maxima,
-    masses,
     indices,
+    from_probs,
+    mask,
+    temperature,
+    temperatures,
     top_k,
     top_ks,
     top_p,
     top_ps,
+    min_p,
+    min_ps,
+    joint,
     seed,
     seeds,
     offset,
     offsets,
-    scratch,
     out,
+    valid,
+    logprobs,
+    scratch,
     first_draw,
     errors,
-    GROUP: tl.constexpr,
-    MOST_GROUPS: tl.constexpr,
+    GROUPS: tl.constexpr,
 ):
+    VOCABULARY: tl.constexpr = logits.shape[1]
     index, draws = first_draw + tl.program_id(0), out.shape[0]
+    own_scratch = scratch.ptr + tl.program_id(0).to(tl.int64) * 2 * GROUPS
     wait_for_inputs()
-    row = index if indices is None else tl.load(at(indices, (index,)))
-    is_bad = (row < 0) | (row >= logits.shape[0])
+    source = index if indices is None else tl.load(at(indices, (index,)))
+    is_bad = (source < 0) | (source >= logits.shape[0])
     report(errors, "indices", is_bad)
-    token = tl.cast(0, tl.int32)
+    token, is_valid, logprob = tl.cast(0, tl.int32), tl.cast(0, tl.int1), tl.cast(float("nan"), tl.float32)
     if not is_bad:
-        k = setting(top_k, top_ks, index, row, draws)
-        p = tl.cast(setting(top_p, top_ps, index, row, draws), tl.float32)
+        t = tl.cast(setting(temperature, temperatures, index, source, draws), tl.float32)
+        k = tl.where(t > 0, usable_k(setting(top_k, top_ks, index, source, draws), VOCABULARY), 1)
+        p = tl.cast(setting(top_p, top_ps, index, source, draws), tl.float32)
+        m = tl.cast(setting(min_p, min_ps, index, source, draws), tl.float32)
         stream = stream_of(seed, seeds, offset, offsets, index, draws)
-        token = _draw_from_row(logits, maxima, masses, row, k, p, stream, scratch, GROUP, MOST_GROUPS)
+
+        bits = None if mask is None else Row(at(mask, (source,)), mask.stride[1], mask.shape[1])
+        row = Row(at(logits, (source,)), logits.stride[1], VOCABULARY, bits)
+        every = Entries(row, None, 1, VOCABULARY, tl.arange(0, TILE))
+        scale = scale_of(_store_maxima(every, own_scratch), tl.cast(from_probs, tl.int1), 1 / tl.where(t > 0, t, 1.0))
+        is_valid, is_joint = scale.top > scale.floor, tl.cast(joint, tl.int1)
+        if is_valid:
+            row_mass = tl.cast(0, tl.float32)
+            if is_joint | (logprobs is not None):
+                row_mass = kept_mass(every, scale, DEAD, 0)
+            token, key = _filter_and_draw(row, scale, k, p, m, is_joint, row_mass, stream, own_scratch, GROUPS)
+            logprob = tl.log(weights_of(key, scale) / row_mass)
     tl.store(at(out, (index,)), token)
+    if valid is not None:
+        tl.store(at(valid, (index,)), is_valid)
+    if logprobs is not None:
+        tl.store(at(logprobs, (index,)), logprob)

@@ -17,6 +17,7 @@ class Row(NamedTuple):
     ptr: Any
     stride: Any
     width: Any
+    mask: Any = None  # a Row of int32 words, whose clear bits make values dead
 
 
 class Entries(NamedTuple):
@@ -59,7 +60,11 @@ def read(entries, places):
     columns = _columns_at(entries, places, inside)
     inside &= columns < row.width
     values = tl.load(row.ptr + columns.to(tl.int64) * row.stride, inside, float("-inf"))
-    return key_of(values.to(tl.float32)), columns
+    keys = key_of(values.to(tl.float32))
+    if row.mask is not None:
+        words = tl.load(row.mask.ptr + (columns >> 5).to(tl.int64) * row.mask.stride, inside, 0)
+        keys = tl.where((words >> (columns & 31)) & 1 != 0, keys, DEAD)
+    return keys, columns
 
 
 @triton.constexpr_function
