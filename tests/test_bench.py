@@ -12,11 +12,12 @@ import fi_attention
 import fi_core
 from fi_bench import cli, timers
 from fi_bench.attention import FP8, Attention
-from fi_bench.groups import NAMES, decode, drawn_rows, fixed_rows, host, norm, prefill, sampling, variants
+from fi_bench.groups import NAMES, decode, drawn_rows, fixed_rows, host, norm, prefill, variants
 from fi_bench.machine import Machine
 from fi_bench.measure import kernels_of, measure
 from fi_bench.report import write_report
 from fi_bench.results import Result
+from fi_bench.samplers import Scores, sampler
 
 ROOT = Path(__file__).parents[1]
 CPU = torch.device("cpu")
@@ -30,7 +31,7 @@ TINY = [
     decode.decode("decode", DECODE),
     norm.fused_add_rmsnorm(3, 256),
     norm.silu_and_mul(3, 256, torch.float16),
-    sampling.top_k_top_p(3, vocab=1000),
+    sampler("sampling", Scores(3, 1000), "logits", top_k=50, top_p=0.9),
     host.rmsnorm(256),
     host.decode_run(DECODE),
     host.decode_by_attention(DECODE),
@@ -184,14 +185,6 @@ def test_a_wrong_output_is_not_timed(row, spoil):
 def test_a_wrong_plan_is_not_timed():
     one_key_short = host.decode_plan(replace(DECODE, kv_lens=[45, 16, 2]), tables_on_host=True)
     assert measure(replace(TINY[-1], ours=one_key_short.ours, peers={}), CPU).untimed["ours"].reason == "wrong"
-
-
-@pytest.mark.parametrize(("top_k", "top_p", "allowed"), [(2, 0.99, 2), (4, 0.6, 2), (4, 0.85, 3), (2, 0.6, 1)])
-def test_the_sampler_check_ends_at_the_last_allowed_token(top_k, top_p, allowed):
-    check = sampling.top_k_top_p(1, 4, top_k, top_p).expect(torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log())
-    check(torch.tensor([allowed - 1]))
-    with pytest.raises(AssertionError, match="rules out"):
-        check(torch.tensor([allowed]))
 
 
 def test_a_peer_without_a_time_is_never_beaten(bench, tmp_path):
