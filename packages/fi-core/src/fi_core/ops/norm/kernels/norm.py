@@ -1,8 +1,87 @@
 import triton
 import triton.language as tl
 
+from fi_core.kernels import parts
 from fi_core.kernels.parts import at, wait_for_inputs
 from fi_core.kernels.rows import in_rows, row_tile
+from fi_core.ops.activation.kernels.gated import silu
+from fi_core.ops.norm.kernels.quantized import store_quantized
+
+
+@triton.jit
+def norm(
+    input,
+    residual,
+    weight,
+    out,
+    eps,
+    scales,
+    scale,  # divides FP8 values, and multiplies NVFP4's
+    inverse_scale,  # a number in its place
+    bias,
+    KIND: tl.constexpr,
+    SILU: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SHARING: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SHORT_INDEX: tl.constexpr,
+):
+    """A row that fits in `BLOCK` stays in registers. A wider one is read again for each statistic."""
+    WIDTH: tl.constexpr = weight.shape[0]
+    INDEX: tl.constexpr = tl.uint32 if SHORT_INDEX else tl.int64
+    rows, exists = row_tile(input, tl.program_id(0), ROWS, INDEX)
+    block = tl.arange(0, BLOCK)[None, :]
+    wait_for_inputs()
+    if tl.program_id(0) == 0:
+        _prefetch(weight, BLOCK)
+        _prefetch(bias, BLOCK)
+        _prefetch(scale, 1)
+
+    multiplier = 1.0
+    if scale is not None:
+        multiplier = tl.load(scale.ptr)
+    elif inverse_scale is not None:
+        multiplier = inverse_scale
+    mean = None
+    if WIDTH > BLOCK:
+        if KIND == "layer":
+            mean = _mean(_sum_pieces(input, residual, None, rows, exists, WIDTH, BLOCK, False), WIDTH)
+        factor = tl.rsqrt(_mean(_sum_pieces(input, residual, mean, rows, exists, WIDTH, BLOCK, True), WIDTH) + eps)
+
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + block
+        inside = exists & (columns < WIDTH)
+        x = _load_sum(input, residual, rows, columns, inside)
+        gain = _load_features(weight, columns, ROWS)
+        if bias is not None:
+            shift = _load_features(bias, columns, ROWS)
+        if residual is not None:
+            tl.store(in_rows(residual, rows, columns), x, inside)
+        if KIND == "layer":
+            x = tl.where(inside, x - (_mean(x, WIDTH) if WIDTH <= BLOCK else mean), 0.0)
+        x *= tl.rsqrt(_mean(x * x, WIDTH) + eps) if WIDTH <= BLOCK else factor
+        x *= gain + 1 if KIND == "gemma" else gain
+        if bias is not None:
+            x += shift
+        if SILU:
+            x = silu(x)
+        if FORMAT is None:
+            tl.store(in_rows(out, rows, columns), x, inside)
+        else:
+            times = 1 / multiplier if FORMAT == "fp8" and scale is not None else multiplier
+            store_quantized(out, scales, x, times, tl.program_id(0).to(INDEX) * ROWS, start, FORMAT, SHARING, LAYOUT)
+
+
+@triton.jit
+def _prefetch(vector, SIZE: tl.constexpr):
+    """Into L2. To save registers, ptxas loads these only after the row has come, which would be two trips to memory."""
+    if parts.ARCH > 0 and vector is not None:
+        SECTOR: tl.constexpr = 256 // vector.ptr.dtype.element_ty.primitive_bitwidth
+        places = tl.minimum(tl.arange(0, (SIZE + SECTOR - 1) // SECTOR) * SECTOR, vector.shape[0] - 1)
+        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r,l", [at(vector, (places,)).to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit
@@ -14,38 +93,23 @@ def _load_sum(input, residual, rows, columns, inside):
 
 
 @triton.jit
-def _load_piece(input, residual, weight, rows, columns, inside):
-    """The values to normalise, which also replace the residual, and their weights."""
-    x = _load_sum(input, residual, rows, columns, inside)
-    scale = tl.load(at(weight, (columns,)), columns < weight.shape[0], 0.0).to(tl.float32)
-    if residual is not None:
-        tl.store(in_rows(residual, rows, columns), x, inside)
-    return x, scale
+def _load_features(vector, columns, ROWS: tl.constexpr):
+    columns = tl.broadcast_to(columns, (ROWS, columns.shape[1]))  # or Triton spreads them through shared memory
+    return tl.load(at(vector, (columns,)), columns < vector.shape[0], 0.0).to(tl.float32)
 
 
 @triton.jit
-def _inverse_rms(squares, eps, WIDTH: tl.constexpr):
-    return tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps)
+def _mean(x, WIDTH: tl.constexpr):
+    return tl.sum(x, 1, keep_dims=True) / WIDTH
 
 
 @triton.jit
-def norm(input, residual, weight, out, eps, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """A row that fits in `BLOCK` stays in registers. A wider one is read twice."""
-    WIDTH: tl.constexpr = weight.shape[0]
-    rows, exists = row_tile(input, tl.program_id(0), ROWS)
-    block = tl.arange(0, BLOCK)[None, :]
-    wait_for_inputs()
-    if WIDTH <= BLOCK:
-        inside = exists & (block < WIDTH)
-        x, scale = _load_piece(input, residual, weight, rows, block, inside)
-        tl.store(in_rows(out, rows, block), x * _inverse_rms(x * x, eps, WIDTH) * scale, inside)
-    else:
-        squares = tl.zeros((ROWS, BLOCK), tl.float32)
-        for start in range(0, WIDTH, BLOCK):
-            x = _load_sum(input, residual, rows, start + block, exists & (start + block < WIDTH))
-            squares += x * x
-        factor = _inverse_rms(squares, eps, WIDTH)
-        for start in range(0, WIDTH, BLOCK):
-            inside = exists & (start + block < WIDTH)
-            x, scale = _load_piece(input, residual, weight, rows, start + block, inside)
-            tl.store(in_rows(out, rows, start + block), x * factor * scale, inside)
+def _sum_pieces(input, residual, mean, rows, exists, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SQUARE: tl.constexpr):
+    sums = tl.zeros((rows.shape[0], BLOCK), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)[None, :]
+        x = _load_sum(input, residual, rows, columns, exists & (columns < WIDTH))
+        if mean is not None:
+            x = tl.where(columns < WIDTH, x - mean, 0.0)
+        sums += x * x if SQUARE else x
+    return sums
