@@ -44,7 +44,7 @@ class _Options(TypedDict, total=False):
 def sample(logits: Tensor, *, return_logprobs: Literal[False] = False, **options: Unpack[_Options]) -> Tensor: ...
 @overload
 def sample(logits: Tensor, *, return_logprobs: Literal[True], **options: Unpack[_Options]) -> tuple[Tensor, Tensor]: ...
-@public  # type: ignore[misc]  # mypy wants `**options` here too
+@public
 def sample(
     logits: Tensor,
     *,

@@ -51,7 +51,7 @@ def race(
     weights: Tensor, seed: int, seeds: Tensor | None, offset: int, offsets: Tensor | None, draws: Tensor, attempt: int
 ) -> Tensor:
     """A token for each of `draws`, in proportion to its row of `weights`: first a group, then one of its tokens."""
-    groups = torch.nn.functional.pad(weights, (0, -weights.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    groups = torch.nn.functional.pad(weights, (0, -weights.shape[1] % GROUP)).reshape(len(weights), -1, GROUP)
     scores = groups.sum(2)
     row, group = scores.nonzero(as_tuple=True)
     scores[row, group] /= group_times(seed, seeds, offset, offsets, draws[row], group, attempt)

@@ -149,8 +149,10 @@ def sample(
         m = tl.cast(setting(min_p, min_ps, index, source, draws), tl.float32)
         stream = stream_of(seed, seeds, offset, offsets, index, draws)
 
-        bits = None if mask is None else Row(at(mask, (source,)), mask.stride[1], mask.shape[1])
-        row = Row(at(logits, (source,)), logits.stride[1], VOCABULARY, bits)
+        if mask is None:
+            row = Row(at(logits, (source,)), logits.stride[1], VOCABULARY)
+        else:
+            row = Row(at(logits, (source,)), logits.stride[1], VOCABULARY, at(mask, (source,)), mask.stride[1])
         every = Entries(row, None, 1, VOCABULARY, tl.arange(0, TILE))
         scale = scale_of(_store_maxima(every, own_scratch), tl.cast(from_probs, tl.int1), 1 / tl.where(t > 0, t, 1.0))
         is_valid, is_joint = scale.top > scale.floor, tl.cast(joint, tl.int1)

@@ -17,7 +17,8 @@ class Row(NamedTuple):
     ptr: Any
     stride: Any
     width: Any
-    mask: Any = None  # a Row of int32 words, whose clear bits make values dead
+    mask: Any = None  # points to int32 words, whose clear bits make values dead
+    mask_stride: Any = None
 
 
 class Entries(NamedTuple):
@@ -62,7 +63,7 @@ def read(entries, places):
     values = tl.load(row.ptr + columns.to(tl.int64) * row.stride, inside, float("-inf"))
     keys = key_of(values.to(tl.float32))
     if row.mask is not None:
-        words = tl.load(row.mask.ptr + (columns >> 5).to(tl.int64) * row.mask.stride, inside, 0)
+        words = tl.load(row.mask + (columns >> 5).to(tl.int64) * row.mask_stride, inside, 0)
         keys = tl.where((words >> (columns & 31)) & 1 != 0, keys, DEAD)
     return keys, columns
 
