@@ -29,13 +29,26 @@ from fi_attention.adapters.prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
     BatchPrefillWithRaggedKVCacheWrapper,
 )
+from fi_attention.adapters.rope import (
+    apply_llama31_rope,
+    apply_llama31_rope_inplace,
+    apply_llama31_rope_pos_ids,
+    apply_llama31_rope_pos_ids_inplace,
+    apply_rope,
+    apply_rope_inplace,
+    apply_rope_pos_ids,
+    apply_rope_pos_ids_inplace,
+    mla_rope_quantize_fp8,
+    rope_quantize_fp8,
+    rope_quantize_fp8_append_paged_kv_cache,
+)
 from fi_attention.bits import pack_segments, packbits, segment_packbits
 from fi_attention.gqa import attention
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
-from fi_attention.kv_cache import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
+from fi_attention.kv_cache import append_paged_kv_cache, get_batch_indices_positions, get_cache_slots, get_seq_lens
 from fi_attention.merge import merge_state, merge_state_in_place, merge_states
-from fi_attention.rope import apply_rope_with_cos_sin_cache, apply_rope_with_cos_sin_cache_inplace
+from fi_attention.rope import apply_rope_with_cos_sin_cache, apply_rope_with_cos_sin_cache_inplace, rope_and_cache
 
 __all__ = [
     "Batch",
@@ -74,5 +87,18 @@ __all__ = [
     "trtllm_fmha_v2_prefill",
     "trtllm_ragged_attention_deepseek",
     "xqa",
+    "apply_rope",
+    "apply_rope_inplace",
+    "apply_rope_pos_ids",
+    "apply_rope_pos_ids_inplace",
+    "apply_llama31_rope",
+    "apply_llama31_rope_inplace",
+    "apply_llama31_rope_pos_ids",
+    "apply_llama31_rope_pos_ids_inplace",
+    "rope_quantize_fp8",
+    "mla_rope_quantize_fp8",
+    "rope_quantize_fp8_append_paged_kv_cache",
+    "rope_and_cache",
+    "get_cache_slots",
     "xqa_batch_decode_with_kv_cache",
 ]

@@ -124,12 +124,64 @@ def _pod_wrapper(make: Inputs) -> Bound:
     return partial(wrapper.run, q_p, k_p, v_p, q, cache, causal_p=True, return_lse_p=True)
 
 
+def _projected(make: Inputs, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    heads = make.normal(tokens, _Q_HEADS + 2 * _KV_HEADS, 128)
+    return heads[:, :_Q_HEADS], heads[:, _Q_HEADS:-_KV_HEADS], heads[:, -_KV_HEADS:]
+
+
+def _cos_sin(make: Inputs, rotary_size: int) -> torch.Tensor:
+    angles = make.normal(64, rotary_size // 2, dtype=torch.float32)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
 def _rope(make: Inputs, rotate: Callable[..., object]) -> Bound:
-    projected = make.normal(7, _Q_HEADS + 2 * _KV_HEADS, 128)
-    query, key = projected[:, :_Q_HEADS], projected[:, _Q_HEADS:-_KV_HEADS]
-    angles = make.normal(64, 64, dtype=torch.float32)
-    table = torch.cat([angles.cos(), angles.sin()], 1)
-    return partial(rotate, make.permutation(7), query, key, 128, table)
+    query, key, _ = _projected(make, 7)
+    return partial(rotate, make.permutation(7), query, key, 128, _cos_sin(make, 128))
+
+
+def _rope_by_request(make: Inputs, rotate: Callable[..., object]) -> Bound:
+    return partial(rotate, *_projected(make, 7)[:2], _indptr(make, (5, 0, 2)), make.indices([0, 9, 120_000]))
+
+
+def _rope_by_token(make: Inputs, rotate: Callable[..., object]) -> Bound:
+    return partial(rotate, *_projected(make, 7)[:2], 20_000 * make.permutation(7), 64, interleave=True)
+
+
+def _rope_parts(make: Inputs, is_mla: bool) -> tuple[torch.Tensor, ...]:
+    size, k_heads = (576, ()) if is_mla else (128, (_KV_HEADS,))
+    q, k = make.normal(5, _Q_HEADS, size), make.normal(5, *k_heads, size)
+    return q[..., :64], k[..., :64], q[..., 64:], k[..., 64:]
+
+
+def _rope_quantize(make: Inputs, quantize: Callable[..., object], is_mla: bool) -> Bound:
+    parts = _rope_parts(make, is_mla)
+    return partial(quantize, *parts, _cos_sin(make, 64), make.permutation(5), not is_mla, quant_scale_kv=4.0)
+
+
+def _rope_quantize_append(make: Inputs, is_mla: bool) -> Bound:
+    _, value, requests, positions, pages, page_ids, kv_indptr, _ = _append(make).args
+    shapes = [(len(pages), _PAGE_SIZE, size) for size in (512, 64)] if is_mla else [pages[:, 0].shape] * 2
+    cache = tuple(make.normal(*shape, dtype=torch.float8_e4m3fn) for shape in shapes)
+    inputs = *_rope_parts(make, is_mla), None if is_mla else value, _cos_sin(make, 64), positions
+    append = fi_attention.rope_quantize_fp8_append_paged_kv_cache
+    return partial(append, *inputs, cache, page_ids, kv_indptr, requests, positions, not is_mla, quant_scale_kv=4.0)
+
+
+def _rope_and_cache(make: Inputs, rotary_size: int, dtype: torch.dtype) -> Bound:
+    cache = tuple(make.normal(3, _PAGE_SIZE, _KV_HEADS, 128, dtype=dtype) for _ in range(2))
+    arguments = *_projected(make, 5), make.permutation(5), _cos_sin(make, rotary_size), cache
+    return partial(fi_attention.rope_and_cache, *arguments, make.indices([15, 16, 47, 4, -1]))
+
+
+def _norm_rope_and_cache(make: Inputs) -> Bound:
+    call = _rope_and_cache(make, 128, torch.bfloat16)
+    q, k, *_ = call.args
+    return partial(call, q_norm=make.normal(128), k_norm=make.normal(128), out=q, k_out=k)
+
+
+def _cache_slots(make: Inputs) -> Bound:
+    _, _, requests, positions, _, page_ids, kv_indptr, _ = _append(make).args
+    return partial(fi_attention.get_cache_slots, requests, positions, page_ids, kv_indptr, _PAGE_SIZE)
 
 
 def _locate_tokens(make: Inputs) -> Bound:
@@ -237,6 +289,23 @@ EXAMPLES: dict[str, Example] = {
     "POD wrapper": _pod_wrapper,
     "RoPE": partial(_rope, rotate=fi_attention.apply_rope_with_cos_sin_cache),
     "RoPE in place": partial(_rope, rotate=fi_attention.apply_rope_with_cos_sin_cache_inplace),
+    "RoPE by request": partial(_rope_by_request, rotate=fi_attention.apply_rope),
+    "RoPE by request, in place": partial(_rope_by_request, rotate=fi_attention.apply_rope_inplace),
+    "RoPE by token": partial(_rope_by_token, rotate=fi_attention.apply_rope_pos_ids),
+    "RoPE by token, in place": partial(_rope_by_token, rotate=fi_attention.apply_rope_pos_ids_inplace),
+    "Llama 3.1 RoPE by request": partial(_rope_by_request, rotate=fi_attention.apply_llama31_rope),
+    "Llama 3.1 RoPE by request, in place": partial(_rope_by_request, rotate=fi_attention.apply_llama31_rope_inplace),
+    "Llama 3.1 RoPE by token": partial(_rope_by_token, rotate=fi_attention.apply_llama31_rope_pos_ids),
+    "Llama 3.1 RoPE by token, in place": partial(
+        _rope_by_token, rotate=fi_attention.apply_llama31_rope_pos_ids_inplace
+    ),
+    "RoPE to FP8": partial(_rope_quantize, quantize=fi_attention.rope_quantize_fp8, is_mla=False),
+    "RoPE to FP8, MLA": partial(_rope_quantize, quantize=fi_attention.mla_rope_quantize_fp8, is_mla=True),
+    "RoPE to an FP8 cache": partial(_rope_quantize_append, is_mla=False),
+    "RoPE to an FP8 cache, MLA": partial(_rope_quantize_append, is_mla=True),
+    "norm, RoPE and cache write": _norm_rope_and_cache,
+    "partial RoPE and FP8 cache write": partial(_rope_and_cache, rotary_size=64, dtype=torch.float8_e4m3fn),
+    "cache slots": _cache_slots,
     "token positions": _locate_tokens,
     "cache append": _append,
     "single prefill": partial(_single, attend=fi_attention.single_prefill_with_kv_cache, rows=(70,)),

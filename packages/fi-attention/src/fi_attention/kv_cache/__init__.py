@@ -3,9 +3,9 @@
 import torch
 
 from fi_attention.kv_cache import launch, reference
-from fi_attention.kv_cache.layout import PagedCache, split_cache
+from fi_attention.kv_cache.layout import PagedCache, checked_cache
 from fi_core import Operator, flashinfer_api, public
-from fi_core.checks import FLOATS, INDICES, check_shape, check_tensor
+from fi_core.checks import FLOATS, INDICES, check_integer, check_or_allocate, check_shape, check_tensor
 
 _CACHE_DTYPES = (*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8)
 _append = Operator(
@@ -16,6 +16,9 @@ _locate_tokens = Operator(
     reference=reference.locate_tokens,
     launcher=launch.locate_tokens,
     writes=["batch_indices", "positions"],
+)
+_number_slots = Operator(
+    "get_cache_slots", reference=reference.number_slots, launcher=launch.number_slots, writes=["slots"]
 )
 
 
@@ -36,13 +39,8 @@ def append_paged_kv_cache(
     Request `b` must already own that position's page among `kv_indices[kv_indptr[b]:kv_indptr[b + 1]]`. A token whose
     batch index is -1 is padding, and is skipped.
     """
-    k_cache, v_cache = split_cache(paged_kv_cache, kv_layout)
-    pages, page_size, heads, k_size = check_tensor("paged_kv_cache", k_cache, _CACHE_DTYPES)
+    k_cache, v_cache, heads, k_size, v_size = checked_cache(paged_kv_cache, kv_layout, _CACHE_DTYPES)
     dtypes = (k_cache.dtype,)
-    v_size = v_cache.shape[3]
-    check_shape("paged_kv_cache's v, as NHD,", v_cache, dtypes, (pages, page_size, heads, v_size))
-    if page_size == 0:
-        raise ValueError("paged_kv_cache has page size 0, but needs at least 1")
     (tokens,) = check_tensor("batch_indices", batch_indices, INDICES, 1)
     check_shape("positions", positions, INDICES, (tokens,))
     check_shape("append_key", append_key, dtypes, (tokens, heads, k_size))
@@ -82,6 +80,36 @@ def get_batch_indices_positions(
     positions = _index_output("positions", positions, nnz, seq_lens)
     _locate_tokens(append_indptr, seq_lens, batch_indices, positions)
     return batch_indices, positions
+
+
+@public
+def get_cache_slots(
+    batch_indices: torch.Tensor,
+    positions: torch.Tensor,
+    kv_indices: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    page_size: int,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Return each token's int64 slot, `page * page_size + position % page_size`, as `rope_and_cache` takes it.
+
+    The tokens and the tables are those of `append_paged_kv_cache`. Padding gets -1.
+    """
+    shape = check_tensor("batch_indices", batch_indices, INDICES, 1)
+    check_page_lookup(shape[0], batch_indices, positions, kv_indices, kv_indptr)
+    page_size = check_integer("page_size", page_size, 1)
+    out = check_or_allocate("out", out, torch.int64, shape, batch_indices)
+    _number_slots(batch_indices, positions, kv_indices, kv_indptr, page_size, out)
+    return out
+
+
+def check_page_lookup(
+    tokens: int, batch_indices: torch.Tensor, positions: torch.Tensor, kv_indices: torch.Tensor, kv_indptr: torch.Tensor
+) -> None:
+    check_shape("batch_indices", batch_indices, INDICES, (tokens,))
+    check_shape("positions", positions, INDICES, (tokens,))
+    check_tensor("kv_indices", kv_indices, INDICES, 1)
+    check_tensor("kv_indptr", kv_indptr, INDICES, 1)
 
 
 def _check_indptr(name: str, indptr: torch.Tensor, lengths_name: str, lengths: torch.Tensor) -> None:

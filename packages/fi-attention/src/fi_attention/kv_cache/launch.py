@@ -7,7 +7,7 @@ from fi_core import Gpu, Spec, view
 from fi_core.jit.spec import View
 from fi_core.sizes import ceil_div, next_power_of_2
 
-_KERNELS = "fi_attention.kv_cache.kernels.append"
+_KERNELS = "fi_attention.kv_cache.kernels"
 _TILE = 1024
 _TOKENS_TO_LOCATE = 128
 
@@ -24,7 +24,7 @@ def _choose_append(
     width = next_power_of_2(max(k_size, v_size))
     tile_heads = min(next_power_of_2(heads), max(_TILE // width, 1))
     spec = Spec(
-        f"{_KERNELS}:append",
+        f"{_KERNELS}.append:append",
         arch,
         dict(
             key=view(dtype, None, heads, k_size),
@@ -67,10 +67,32 @@ def append(
 @functools.cache
 def _choose_locate(arch: int, *dtypes: torch.dtype) -> Spec:
     arguments = _index_views("append_indptr seq_lens batch_indices positions", dtypes)
-    return Spec(f"{_KERNELS}:locate_tokens", arch, arguments, constants=dict(TOKENS=_TOKENS_TO_LOCATE))
+    return Spec(f"{_KERNELS}.slots:locate_tokens", arch, arguments, constants=dict(TOKENS=_TOKENS_TO_LOCATE))
 
 
 def locate_tokens(gpu: Gpu, append_indptr: Tensor, seq_lens: Tensor, batch_indices: Tensor, positions: Tensor) -> None:
     spec = _choose_locate(gpu.card.arch, append_indptr.dtype, seq_lens.dtype, batch_indices.dtype, positions.dtype)
     grid = (ceil_div(positions.numel(), _TOKENS_TO_LOCATE), 1, 1)
     gpu.launch(spec, grid, append_indptr, seq_lens, batch_indices, positions)
+
+
+@functools.cache
+def _choose_slots(arch: int, page_size: int, *dtypes: torch.dtype) -> Spec:
+    arguments = _index_views("batch_indices positions kv_indices kv_indptr slots", dtypes)
+    constants = dict(PAGE_SIZE=page_size, TOKENS=_TOKENS_TO_LOCATE)
+    return Spec(f"{_KERNELS}.slots:number_slots", arch, {**arguments, "errors": "int64"}, constants)
+
+
+def number_slots(
+    gpu: Gpu,
+    batch_indices: Tensor,
+    positions: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    page_size: int,
+    slots: Tensor,
+) -> None:
+    tensors = batch_indices, positions, kv_indices, kv_indptr, slots
+    spec = _choose_slots(gpu.card.arch, page_size, *(x.dtype for x in tensors))
+    grid = (ceil_div(slots.numel(), _TOKENS_TO_LOCATE), 1, 1)
+    gpu.launch(spec, grid, *tensors, gpu.error_record("get_cache_slots"))

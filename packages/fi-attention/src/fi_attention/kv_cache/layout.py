@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
+from fi_core.checks import check_shape, check_tensor
+
 PagedCache = torch.Tensor | Sequence[torch.Tensor]
+
+
+def check_layout(kv_layout: str) -> None:
+    if kv_layout != "NHD" and kv_layout != "HND":
+        raise ValueError(f"kv_layout is {kv_layout!r}, but must be 'NHD' or 'HND'")
 
 
 def split_cache(paged_kv_cache: PagedCache, kv_layout: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -13,8 +20,7 @@ def split_cache(paged_kv_cache: PagedCache, kv_layout: str) -> tuple[torch.Tenso
     The cache is a `(k, v)` pair, or one tensor with k and v on axis 1. "NHD" puts a page's slots before its heads and
     "HND" after them. With page size 1, the axis of the slots may be left out.
     """
-    if kv_layout != "NHD" and kv_layout != "HND":
-        raise ValueError(f"kv_layout is {kv_layout!r}, but must be 'NHD' or 'HND'")
+    check_layout(kv_layout)
     if isinstance(paged_kv_cache, torch.Tensor):
         shape = paged_kv_cache.shape
         if len(shape) not in (4, 5) or shape[1] != 2:
@@ -42,3 +48,16 @@ def split_cache(paged_kv_cache: PagedCache, kv_layout: str) -> tuple[torch.Tenso
     if rank == 3:
         return k.unsqueeze(1), v.unsqueeze(1)
     return (k, v) if kv_layout == "NHD" else (k.transpose(1, 2), v.transpose(1, 2))
+
+
+def checked_cache(
+    paged_kv_cache: PagedCache, kv_layout: str, dtypes: Sequence[torch.dtype]
+) -> tuple[torch.Tensor, torch.Tensor, int, int, int]:
+    """`split_cache` for a write. Also returns the number of heads, and the sizes of a key and of a value."""
+    k_cache, v_cache = split_cache(paged_kv_cache, kv_layout)
+    pages, page_size, heads, k_size = check_tensor("paged_kv_cache", k_cache, dtypes)
+    v_size = v_cache.shape[3]
+    check_shape("paged_kv_cache's v, as NHD,", v_cache, (k_cache.dtype,), (pages, page_size, heads, v_size))
+    if page_size == 0:
+        raise ValueError("paged_kv_cache has page size 0, but needs at least 1")
+    return k_cache, v_cache, heads, k_size, v_size

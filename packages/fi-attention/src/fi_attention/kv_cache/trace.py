@@ -17,6 +17,11 @@ CACHE_AXES: dict[str, Var | Const] = {
     "page_size": Const("Tokens in a page.", "ps"),
 }
 KV_INDPTR = Tensor(["len_indptr"], description="Where each request's page ids or keys begin.")
+TOKEN_PLACES = {
+    "batch_indices": Tensor(["num_tokens"], description="Each token's request, or -1 for padding."),
+    "positions": Tensor(["num_tokens"], description="Each token's position in its request."),
+}
+PAGE_TABLES = {"kv_indptr": KV_INDPTR, "kv_indices": Tensor(["num_kv_indices"], description="Page ids.")}
 
 
 def size_axes(k: torch.Tensor, v: torch.Tensor) -> tuple[str, str]:
@@ -41,29 +46,31 @@ def layout_suffixes(k: torch.Tensor, v: torch.Tensor) -> list[str]:
     return ["hnd"] if len(head_major) == 2 else head_major
 
 
+def written_caches(
+    k_cache: torch.Tensor, v_cache: torch.Tensor, k_size: str, v_size: str
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The inputs and the outputs of a write."""
+    inputs, outputs = {}, {}
+    for name, cache, size, rows in ("k_cache", k_cache, k_size, "keys"), ("v_cache", v_cache, v_size, "values"):
+        inputs[name] = cache_tensor(cache, size, description=f"The {rows} before the write.")
+        outputs[f"new_{name}"] = cache_tensor(cache, size, param=name, dtype_from=name, description=f"The {rows}.")
+    return inputs, outputs
+
+
 def _append(k_cache: torch.Tensor, v_cache: torch.Tensor, **_: Any) -> TraceTemplate:
     k_size, v_size = size_axes(k_cache, v_cache)
+    caches, new_caches = written_caches(k_cache, v_cache, k_size, v_size)
     return TraceTemplate(
         "kv_cache",
         {"num_tokens": Var("New tokens, with padding."), **CACHE_AXES},
         {
             "append_key": Tensor(["num_tokens", "num_kv_heads", k_size], description="The new keys."),
             "append_value": Tensor(["num_tokens", "num_kv_heads", v_size], description="The new values."),
-            "batch_indices": Tensor(["num_tokens"], description="Each token's request, or -1 for padding."),
-            "positions": Tensor(["num_tokens"], description="Each token's position in its request."),
-            "k_cache": cache_tensor(k_cache, k_size, description="The keys before the write."),
-            "v_cache": cache_tensor(v_cache, v_size, description="The values before the write."),
-            "kv_indptr": KV_INDPTR,
-            "kv_indices": Tensor(["num_kv_indices"], description="Page ids."),
+            **TOKEN_PLACES,
+            **caches,
+            **PAGE_TABLES,
         },
-        {
-            "new_k_cache": cache_tensor(
-                k_cache, k_size, param="k_cache", dtype_from="k_cache", description="The keys."
-            ),
-            "new_v_cache": cache_tensor(
-                v_cache, v_size, param="v_cache", dtype_from="v_cache", description="The values."
-            ),
-        },
+        new_caches,
         name_prefix="append_paged_kv_cache",
         name_suffixes=layout_suffixes(k_cache, v_cache),
         constraints=["num_kv_indices >= kv_indptr[-1].item()"],
@@ -71,4 +78,4 @@ def _append(k_cache: torch.Tensor, v_cache: torch.Tensor, **_: Any) -> TraceTemp
     )
 
 
-TEMPLATES = {"append_paged_kv_cache": _append, "get_batch_indices_positions": None}
+TEMPLATES = {"append_paged_kv_cache": _append, "get_batch_indices_positions": None, "get_cache_slots": None}
