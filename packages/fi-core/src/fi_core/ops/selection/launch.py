@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_core.gpu import Gpu
-from fi_core.jit.spec import Spec, View, view
+from fi_core.jit.spec import Argument, Spec, View, view
 from fi_core.ops.selection.reference import descending_order
 from fi_core.sizes import next_power_of_2
 
@@ -25,7 +25,7 @@ def _free_view(dtype: torch.dtype | None, rank: int) -> View | None:
 @functools.cache
 def _general_spec(arch: int, *dtypes: torch.dtype | None) -> Spec:
     tensors = {name: _free_view(dtype, rank) for (name, rank), dtype in zip(_RANKS.items(), dtypes, strict=True)}
-    arguments = dict(**tensors, last_wins="int32", page_size="int32", k="int32", errors="int64")
+    arguments: dict[str, Argument] = dict(**tensors, last_wins="int32", page_size="int32", k="int32", errors="int64")
     return Spec(f"{_KERNELS}.choose:choose", arch, arguments, dict(LANES=2048), dict(num_warps=16, maxnreg=_REGISTERS))
 
 

@@ -47,7 +47,7 @@ _VERIFY_CHAIN = TraceTemplate(
     },
     name_prefix="chain_speculative_sampling",
     constraints=["num_positions == num_drafts + 1", "num_seeds in (1, batch_size)", "num_offsets in (1, batch_size)"],
-    description="Keeps drafts up to the first rejection, and draws one more token. The seed and the offset decide both.",
+    description="Keeps drafts up to the first rejection, and draws one more token. The seed and offset decide both.",
 )
 
 TEMPLATES = {"verify_chain": _VERIFY_CHAIN}
