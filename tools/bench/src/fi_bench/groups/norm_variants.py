@@ -219,7 +219,7 @@ def rows() -> list[Row]:
 
 
 def draw(rng: random.Random) -> Row:
-    choices = [
+    choices: list[tuple[Sequence[Callable[..., Row]], Sequence[int]]] = [
         (NORMS, HIDDEN_SIZES),
         (GATES, MLP_SIZES),
         ([partial(to_fp8_blocks, step) for step in (RMS, ADD_RMS, GEMMA, ADD_GEMMA)], HIDDEN_SIZES),

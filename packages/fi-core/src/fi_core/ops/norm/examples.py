@@ -26,7 +26,7 @@ def _layernorm(make: Inputs) -> Bound:
 
 def _fp8(make: Inputs, adds: bool) -> Bound:
     out = torch.zeros(_ROWS, _WIDTH, dtype=torch.float8_e4m3fn, device=make.device)
-    function = ops.fused_add_rmsnorm_quant if adds else ops.rmsnorm_quant
+    function: Callable[..., Any] = ops.fused_add_rmsnorm_quant if adds else ops.rmsnorm_quant
     return partial(function, out, *_tensors(make, adds), torch.full((1,), 0.05, device=make.device))
 
 
@@ -37,7 +37,7 @@ def _fp8_blocks(make: Inputs) -> Bound:
 
 def _fp4(make: Inputs, adds: bool, **options: Any) -> Bound:
     data = torch.zeros(_ROWS, _FP4_WIDTH // 2, dtype=torch.uint8, device=make.device)
-    function = ops.add_rmsnorm_fp4quant if adds else ops.rmsnorm_fp4quant
+    function: Callable[..., Any] = ops.add_rmsnorm_fp4quant if adds else ops.rmsnorm_fp4quant
     return partial(function, *_tensors(make, adds, _FP4_WIDTH), data, **options)
 
 

@@ -41,7 +41,7 @@ def _extras(parts: _Parts, outer: list[None], width: int) -> dict[str, Argument]
         scales=scales,
         scale=view(torch.float32, 1, aligned=False) if parts.scale_is_tensor else None,
         inverse_scale="float32" if parts.scale_is_number else None,
-        bias=parts.bias_dtype and view(parts.bias_dtype, width),
+        bias=view(parts.bias_dtype, width) if parts.bias_dtype else None,
     )
 
 

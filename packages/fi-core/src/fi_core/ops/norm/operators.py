@@ -14,7 +14,8 @@ fused_add_rmsnorm = Operator(
     launcher=launch.fused_add_rmsnorm,
     writes=["input", "residual"],
 )
-_norm = Operator("norm", reference=reference.norm, launcher=launch.norm, writes=["out", "scales", "residual"])
+_norm = Operator("norm", reference=reference.norm, launcher=launch.norm, writes=["out", "scales"])
+_add_norm = Operator("add_norm", reference=reference.norm, launcher=launch.norm, writes=["out", "scales", "residual"])
 
 
 def check_inputs(input: Tensor, weight: Tensor, weight_name: str = "weight") -> torch.Size:
@@ -50,4 +51,5 @@ def norm(
     dtype = out.dtype if format else None
     layout = None if scales is None else "128x4" if is_tiled else "linear"
     options = kind, silu, format, dtype, block_size, layout
-    _norm(input, residual, weight, bias, eps, out, scales, scale, scale_value, *options)
+    operator = _norm if residual is None else _add_norm
+    operator(input, residual, weight, bias, eps, out, scales, scale, scale_value, *options)

@@ -22,7 +22,7 @@ def _quantize_by(
     if block_size == BLOCK_SIZES[format]:
         return quantize_blocks(x, format, global_scale=global_scale)
     # Each 8 values fill a block of the format's own size with the largest magnitude of the block that they are from.
-    blocks = x.unflatten(-1, (x.shape[-1] // block_size, block_size // 8, 8))
+    blocks = torch.unflatten(x, -1, (x.shape[-1] // block_size, block_size // 8, 8))
     filling = blocks.abs().amax((-2, -1), keepdim=True).expand(*blocks.shape[:-1], BLOCK_SIZES[format] - 8)
     data, scales = quantize_blocks(torch.cat([blocks, filling], -1), format, global_scale=global_scale)
     assert scales is not None
@@ -43,12 +43,10 @@ def norm(
     dtype: torch.dtype | None,
     block_size: int | None,
     layout: str | None,
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """Returns the result, its block scales and the new residual. `scale` divides FP8 values and multiplies NVFP4's."""
-    x = input.float()
-    if residual is not None:
-        x = x + residual.float()
-        residual = x.to(residual.dtype)
+) -> tuple[torch.Tensor | None, ...]:
+    """Returns the result, its block scales and any new residual. `scale` divides FP8 values and multiplies NVFP4's."""
+    x = input.float() if residual is None else input.float() + residual.float()
+    new_residual = [] if residual is None else [x.to(residual.dtype)]
     if kind == "layer":
         x = x - x.mean(-1, keepdim=True)
     x = rmsnorm(x, weight.float() + 1 if kind == "gemma" else weight, eps)
@@ -57,10 +55,10 @@ def norm(
     if silu:
         x = torch.nn.functional.silu(x)
     if format is None or dtype is None:
-        return x.to(input.dtype), None, residual
+        return x.to(input.dtype), None, *new_residual
     if block_size is None:
-        return to_fp8(x / ((scale_value or 1.0) if scale is None else scale), dtype), None, residual
+        return to_fp8(x / ((scale_value or 1.0) if scale is None else scale), dtype), None, *new_residual
     data, scales = _quantize_by(x, format, block_size, scale)
     if scales is not None and layout == "128x4":
         scales = tile_scales(scales.flatten(0, -2), layout)
-    return data, scales, residual
+    return data, scales, *new_residual

@@ -105,4 +105,9 @@ def _norm(
     )
 
 
-TEMPLATES = {"rmsnorm": partial(_plain, fused=False), "fused_add_rmsnorm": partial(_plain, fused=True), "norm": _norm}
+TEMPLATES = {
+    "rmsnorm": partial(_plain, fused=False),
+    "fused_add_rmsnorm": partial(_plain, fused=True),
+    "norm": _norm,
+    "add_norm": _norm,
+}
