@@ -37,7 +37,8 @@ def verify_chain(
     excess[rejected] = _positive(target[rejected] - _positive(draft_probs[requests[rejected], emitted[rejected]]))
     weights = excess.where(excess.any(1, keepdim=True), target).double()
     tokens = torch.nn.functional.pad(ids, (0, 1)).where(positions < emitted[:, None], -1)
-    tokens[requests, emitted] = race(weights, seed, seeds, offset, offsets, requests, 0)
+    if batch:
+        tokens[requests, emitted] = race(weights, seed, seeds, offset, offsets, requests, 0)
     return (
         tokens,
         accepted if accepted_before is None else accepted_before + accepted,
