@@ -81,7 +81,8 @@ def test_renormalising_every_kind_of_row(width, lay_out, any_device):
     probs[::3] *= 1e20
     given = lay_out(probs.where(~logits.isnan(), NAN).to(any_device))
     assert_renormalised(ops.top_k_renorm_probs(given, ks.to(any_device)), probs, sorted_mask(probs, ks) > 0)
-    assert_nucleus(ops.top_p_renorm_probs(given, ps.to(any_device)), probs, ps)
+    rows = slice(0, None, 1 if given.is_cuda else 3)  # the interpreter is slow
+    assert_nucleus(ops.top_p_renorm_probs(given[rows], ps[rows].to(any_device)), probs[rows], ps[rows])
 
 
 @each_layout

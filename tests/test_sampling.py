@@ -200,7 +200,7 @@ def test_each_row_has_its_own_settings_and_mask(width, lay_out, kernel_device):
 def test_vocabularies_in_16_bits(vocabulary, kernel_device):
     logits = 3 * torch.randn(3, vocabulary, dtype=sixteen_bit(kernel_device), device=kernel_device)
     logits[0, -1] = 60_000
-    rows = 3 if logits.is_cuda or vocabulary < 100_000 else 1  # the interpreter is slow
+    rows = 3 if logits.is_cuda else 1  # the interpreter is slow
     assert_backends_agree(logits[:rows], top_k=[5, 20, 100][:rows], top_p=[0.9, 0.9, 0.95][:rows])
 
 

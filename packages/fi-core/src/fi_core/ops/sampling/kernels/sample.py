@@ -26,7 +26,7 @@ from fi_core.ops.sampling.kernels.select import (
 from fi_core.ops.sampling.kernels.weights import kept_mass, kept_weights, scale_of, usable_k, weights_of
 
 GROUP = tl.constexpr(256)
-TILE = tl.constexpr(8 * THREADS)
+TILE = tl.constexpr(4 * THREADS)  # twice as many would spill registers
 
 
 @triton.jit
