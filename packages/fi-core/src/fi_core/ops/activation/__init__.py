@@ -11,7 +11,6 @@ from fi_core.ops.norm.outputs import fp8_block_outputs
 __all__ = ["gated_activation_fp8_blocks", "gelu_and_mul", "gelu_tanh_and_mul", "silu_and_mul"]
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-_RANKS = (1, 2, 3, 4, 5, 6)
 _silu_and_mul = Operator("silu_and_mul", reference=reference.silu_and_mul, launcher=launch.silu_and_mul, writes=["out"])
 _gated_activation = Operator(
     "gated_activation", reference=reference.gated_activation, launcher=launch.gated_activation, writes=["out", "scales"]
@@ -21,8 +20,10 @@ _gated_activation = Operator(
 @public
 def silu_and_mul(input: Tensor, out: Tensor | None = None, enable_pdl: bool | None = None) -> Tensor:
     """Return `silu(input[..., :d]) * input[..., d:]` for an input shaped `[..., 2 * d]`."""
-    shape = _result_shape(input, _RANKS)
-    out = check_or_allocate("out", out, input.dtype, shape, input)
+    *rows, both = check_tensor("input", input, FLOATS, 1, 2, 3, 4, 5, 6)  # _result_shape, without the cost of a call
+    if both % 2:
+        raise _odd_width(input)
+    out = check_or_allocate("out", out, input.dtype, (*rows, both // 2), input)
     _silu_and_mul(input, out)
     return out
 
@@ -50,20 +51,24 @@ def gated_activation_fp8_blocks(
     """
     if activation not in _ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}, but must be one of {', '.join(_ACTIVATIONS)}")
-    out, scales = fp8_block_outputs(input, _result_shape(input, (2, 3)), out, scales)
+    out, scales = fp8_block_outputs(input, _result_shape(input, 2, 3), out, scales)
     _gated_activation(input, out, scales, activation, "fp8_1x128")
     return out, scales
 
 
-def _result_shape(input: Tensor, ranks: tuple[int, ...]) -> tuple[int, ...]:
+def _odd_width(input: Tensor) -> ValueError:
+    return ValueError(f"input has shape {tuple(input.shape)}, but needs an even last dimension")
+
+
+def _result_shape(input: Tensor, *ranks: int) -> tuple[int, ...]:
     *rows, both = check_tensor("input", input, FLOATS, *ranks)
     if both % 2:
-        raise ValueError(f"input has shape {tuple(input.shape)}, but needs an even last dimension")
+        raise _odd_width(input)
     return *rows, both // 2
 
 
 def _activate(input: Tensor, out: Tensor | None, activation: str) -> Tensor:
-    shape = _result_shape(input, _RANKS)
+    shape = _result_shape(input, 1, 2, 3, 4, 5, 6)
     out = check_or_allocate("out", out, input.dtype, shape, input)
     _gated_activation(input, out, None, activation, None)
     return out

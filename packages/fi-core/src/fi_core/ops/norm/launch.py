@@ -23,7 +23,7 @@ class _Parts(NamedTuple):
     scale_is_tensor: bool = False
     scale_is_number: bool = False
     kind: str = "rms"
-    silu: bool = False
+    activation: str | None = None
     format: str | None = None
     dtype: torch.dtype | None = None
     block_size: int | None = None
@@ -67,7 +67,7 @@ def _choose(
     )
     constants: dict[str, Any] = dict(
         KIND=parts.kind,
-        SILU=parts.silu,
+        ACTIVATION=parts.activation,
         FORMAT=parts.format,
         SHARING=parts.block_size,
         LAYOUT=parts.layout,
@@ -105,15 +105,14 @@ def norm(
     scale: Tensor | None,
     scale_value: float | None,
     kind: str,
-    silu: bool,
+    activation: str | None,
     format: str | None,
     dtype: torch.dtype | None,
     block_size: int | None,
     layout: str | None,
 ) -> None:
     given = residual is not None, None if bias is None else bias.dtype, scale is not None, scale_value is not None
-    if chosen := _choose(
-        gpu.card.arch, input.dtype, weight.dtype, input.shape, *given, kind, silu, format, dtype, block_size, layout
-    ):
+    options = kind, activation, format, dtype, block_size, layout
+    if chosen := _choose(gpu.card.arch, input.dtype, weight.dtype, input.shape, *given, *options):
         inverse_scale = scale_value and 1 / scale_value
         gpu.launch(chosen[0], chosen[1], input, residual, weight, out, eps, scales, scale, inverse_scale, bias)

@@ -39,7 +39,7 @@ def norm(
     *,
     kind: str = "rms",
     bias: Tensor | None = None,
-    silu: bool = False,
+    activation: str | None = None,
     format: str | None = None,
     scale: Tensor | None = None,
     scale_value: float | None = None,
@@ -47,9 +47,9 @@ def norm(
     block_size: int | None = None,
     is_tiled: bool = False,
 ) -> None:
-    """Any norm, of checked arguments. `kind` is "rms", "gemma" or "layer"."""
+    """Any norm, of checked arguments. `kind` is "rms", "gemma" or "layer", and `activation` may be "silu"."""
     dtype = out.dtype if format else None
     layout = None if scales is None else "128x4" if is_tiled else "linear"
-    options = kind, silu, format, dtype, block_size, layout
+    options = kind, activation, format, dtype, block_size, layout
     operator = _norm if residual is None else _add_norm
     operator(input, residual, weight, bias, eps, out, scales, scale, scale_value, *options)

@@ -114,12 +114,12 @@ def fused_rmsnorm_silu(
     if out is not None and out.dtype in FP4S:
         out, data = fp4_data("out", out, input, 16)
         block_scale, scales = fp4_scales(block_scale, input, "nvfp4", 16, False)
-        norm(input, None, weight, eps, data, silu=True, format="nvfp4", scales=scales, block_size=16)
+        norm(input, None, weight, eps, data, activation="silu", format="nvfp4", scales=scales, block_size=16)
         return out, block_scale
     if block_scale is not None:
         raise ValueError("block_scale was given, but only an FP4 out has block scales")
     out = check_or_allocate("out", out, input.dtype if out is None else out.dtype, shape, input)
-    norm(input, None, weight, eps, out, silu=True, format="fp8" if out.dtype in FP8S else None)
+    norm(input, None, weight, eps, out, activation="silu", format="fp8" if out.dtype in FP8S else None)
     return out
 
 

@@ -38,7 +38,7 @@ def norm(
     scale: torch.Tensor | None,
     scale_value: float | None,
     kind: str,
-    silu: bool,
+    activation: str | None,
     format: str | None,
     dtype: torch.dtype | None,
     block_size: int | None,
@@ -52,7 +52,7 @@ def norm(
     x = rmsnorm(x, weight.float() + 1 if kind == "gemma" else weight, eps)
     if bias is not None:
         x = x + bias.float()
-    if silu:
+    if activation == "silu":
         x = torch.nn.functional.silu(x)
     if format is None or dtype is None:
         return x.to(input.dtype), None, *new_residual

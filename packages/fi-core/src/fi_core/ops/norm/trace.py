@@ -58,7 +58,7 @@ def _norm(
     input: torch.Tensor,
     residual: torch.Tensor | None,
     kind: str,
-    silu: bool,
+    activation: str | None,
     format: str | None,
     layout: str | None,
     **_: Any,
@@ -78,7 +78,7 @@ def _norm(
     )
     inputs["scale_value"] = Scalar(optional=True, description="Divides FP8 values.")
     family = "layernorm" if kind == "layer" else "rmsnorm"
-    words = [kind == "gemma" and "gemma", residual is not None and "fused_add", family, silu and "silu", format]
+    words = [kind == "gemma" and "gemma", residual is not None and "fused_add", family, activation, format]
     return TraceTemplate(
         family,
         {
@@ -95,7 +95,7 @@ def _norm(
         defaults=dict(
             eps=1e-6,
             kind=kind,
-            silu=silu,
+            activation=activation,
             format=format,
             dtype=format and (torch.uint8 if format in FP4_FORMATS else torch.float8_e4m3fn),
             block_size=BLOCK_SIZES.get(format or ""),

@@ -4,7 +4,7 @@ import triton.language as tl
 from fi_core.kernels import parts
 from fi_core.kernels.parts import at, wait_for_inputs
 from fi_core.kernels.rows import in_rows, row_tile
-from fi_core.ops.activation.kernels.gated import silu
+from fi_core.ops.activation.kernels.gated import activate
 from fi_core.ops.norm.kernels.quantized import store_quantized
 
 
@@ -20,7 +20,7 @@ def norm(
     inverse_scale,  # a number in its place
     bias,
     KIND: tl.constexpr,
-    SILU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     FORMAT: tl.constexpr,
     SHARING: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -65,8 +65,8 @@ def norm(
         x *= gain + 1 if KIND == "gemma" else gain
         if bias is not None:
             x += shift
-        if SILU:
-            x = silu(x)
+        if ACTIVATION is not None:
+            x = activate(x, ACTIVATION)
         if FORMAT is None:
             tl.store(in_rows(out, rows, columns), x, inside)
         else:
