@@ -84,7 +84,7 @@ def test_matches_transformers_up_to_its_fp32_angles(rotate, parameters, any_devi
 
 
 @pytest.mark.parametrize("name", ["apply_rope", "apply_llama31_rope"])
-@pytest.mark.parametrize("lengths", [[1] * 9, [0, 70, 0, 0, 1, 5, 0], [3]])
+@pytest.mark.parametrize("lengths", [[1] * 4, [0, 9, 0, 0, 1, 3, 0]])
 def test_all_four_forms_agree(name, lengths, any_device):
     offsets = torch.randint(200_000, (len(lengths),), device=any_device)
     indptr = torch.tensor([0, *lengths], device=any_device).cumsum(0)

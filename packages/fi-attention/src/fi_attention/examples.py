@@ -162,8 +162,8 @@ def _rope_quantize_append(make: Inputs, is_mla: bool) -> Bound:
     _, value, requests, positions, pages, page_ids, kv_indptr, _ = _append(make).args
     shapes = [(len(pages), _PAGE_SIZE, size) for size in (512, 64)] if is_mla else [pages[:, 0].shape] * 2
     cache = tuple(make.normal(*shape, dtype=torch.float8_e4m3fn) for shape in shapes)
-    inputs = *_rope_parts(make, is_mla), None if is_mla else value, _cos_sin(make, 64), positions
-    append = fi_attention.rope_quantize_fp8_append_paged_kv_cache
+    inputs: list[Any] = [*_rope_parts(make, is_mla), None if is_mla else value, _cos_sin(make, 64), positions]
+    append: Callable[..., object] = fi_attention.rope_quantize_fp8_append_paged_kv_cache
     return partial(append, *inputs, cache, page_ids, kv_indptr, requests, positions, not is_mla, quant_scale_kv=4.0)
 
 

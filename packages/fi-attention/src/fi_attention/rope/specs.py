@@ -3,14 +3,17 @@
 import functools
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fi_core import Gpu, Spec, view
+from fi_core.gpu import Grid
 from fi_core.jit.spec import Argument
-from fi_core.sizes import next_power_of_2
+from fi_core.sizes import ceil_div, next_power_of_2
 
 _WARPS = 4
 _TILE = 16 * 32 * _WARPS  # two 16-byte loads a thread
@@ -26,9 +29,10 @@ _WEIGHTS = "query_weight", "key_weight"
 _INDICES = "positions", "indptr", "slots", "batch_indices", "cache_positions", "kv_indices", "kv_indptr"
 _FLOATS = "query_scale", "key_scale", "value_scale", "eps", "weight_offset"
 _FREQUENCIES = "ratio", "base", "gain", "slope", "bias"
-_ABSENT = dict.fromkeys((*_ROWS, *_WEIGHTS, *_INDICES, *_FLOATS, *_FREQUENCIES))
+_ARGUMENTS = *_ROWS, *_WEIGHTS, *_INDICES, *_FLOATS, *_FREQUENCIES
 
-_Kind = tuple[torch.dtype, tuple[int, ...]] | None  # a tensor's dtype, and its shape less the first axis
+_Kinds = tuple[tuple[torch.dtype, tuple[int, ...]] | None, ...]  # each tensor's dtype and shape
+_Settings = tuple[int, bool, int, int, str]  # the architecture, `is_neox`, `size`, `rotary` and `positions_name`
 
 
 @functools.lru_cache(256)
@@ -49,26 +53,22 @@ def _tile_rows(width: int) -> int:
 
 @functools.cache
 def _choose(
-    arch: int,
-    is_neox: bool,
-    size: int,
-    rotary: int,
-    positions_name: str,
-    names: tuple[str, ...],
-    kinds: tuple[_Kind, ...],
-    numbers: tuple[str, ...],
+    settings: _Settings, names: tuple[str, ...], kinds: _Kinds, numbers: tuple[str, ...]
 ) -> tuple[Spec, list[tuple[int, int]]]:
-    """The kernel, and each input's heads and rows in a tile."""
+    """The kernel, and each input's heads and rows in a tile. These shapes lack their first axis."""
+    arch, is_neox, size, rotary, positions_name = settings
     given = {name: kind for name, kind in zip(names, kinds, strict=True) if kind}
-    arguments: dict[str, Argument] = dict(_ABSENT)
+    arguments: dict[str, Argument] = dict.fromkeys(_ARGUMENTS)
     for name, (dtype, row) in given.items():
         arguments[name] = view(dtype, size) if name in _WEIGHTS else view(dtype, None, *row, aligned=name in _ROWS)
     for name in numbers:
         arguments[name] = "float32" if name in _FLOATS else "int64"
 
     nope_size, value_size = (given[name][1][-1] if name in given else 0 for name in ("key_nope", "value"))
-    # With no cache to fill, the features that do not turn are often left in place, so they count for half.
-    rows = _tile_rows(max(rotary, next_power_of_2(size - rotary) // (1 if "key_cache" in given else 2)))
+    # With no cache to fill, the features that do not turn are often left in place. So they count for half, unless
+    # they need narrow loads, which take more registers.
+    is_light = "key_cache" not in given and rotary % 16 == 0
+    rows = _tile_rows(max(rotary, next_power_of_2(size - rotary) // (2 if is_light else 1)))
     nope_rows, value_rows = _tile_rows(nope_size), _tile_rows(value_size)
     shapes = *[(size, rows)] * 2, *[(nope_size, nope_rows)] * 2, (value_size, value_rows)
     streams = []
@@ -97,6 +97,18 @@ def _choose(
     return Spec(kernel, arch, {**arguments, "errors": "int64"}, constants, _OPTIONS), streams
 
 
+@functools.lru_cache(4096)  # by shape, which spares a call even the grid's arithmetic
+def _prepare(
+    settings: _Settings, names: tuple[str, ...], kinds: _Kinds, numbers: tuple[str, ...]
+) -> tuple[Spec, Grid, Callable[..., tuple[Any, ...]]]:
+    """The kernel, its grid, and what puts `(None, *tensors, *numbers)` in the kernel's order. The query is first."""
+    spec, streams = _choose(settings, names, tuple(kind and (kind[0], kind[1][1:]) for kind in kinds), numbers)
+    tokens = kinds[0][1][0] if kinds[0] else 0
+    places = {name: place for place, name in enumerate(names + numbers, 1)}
+    tiles = sum(ceil_div(tokens * heads, rows) for heads, rows in streams)
+    return spec, (tiles, 1, 1), itemgetter(*(places.get(name, 0) for name in _ARGUMENTS))
+
+
 def run(
     gpu: Gpu,
     operator: str,
@@ -108,10 +120,7 @@ def run(
     positions_name: str = "positions",
 ) -> None:
     """Launch on the `tensors` and `numbers` that the kernel has by those names. Of a head's `size`, `rotary` turn."""
-    # Slicing a torch.Size takes several times as long as a tuple.
-    kinds = tuple([None if x is None else (x.dtype, tuple(x.shape)[1:]) for x in tensors.values()])
-    spec, streams = _choose(gpu.card.arch, is_neox, size, rotary, positions_name, tuple(tensors), kinds, tuple(numbers))
-    tokens, tiles = tensors["query"].shape[0], 0  # type: ignore[union-attr]
-    for heads, rows in streams:
-        tiles -= tokens * heads // -rows
-    gpu.launch(spec, (tiles, 1, 1), *{**_ABSENT, **tensors, **numbers}.values(), gpu.error_record(operator))
+    kinds = tuple([None if x is None else (x.dtype, x.shape) for x in tensors.values()])
+    settings = gpu.card.arch, is_neox, size, rotary, positions_name
+    spec, grid, in_order = _prepare(settings, tuple(tensors), kinds, tuple(numbers))
+    gpu.launch(spec, grid, *in_order((None, *tensors.values(), *numbers.values())), gpu.error_record(operator))

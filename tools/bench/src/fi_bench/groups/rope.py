@@ -93,7 +93,7 @@ class Step:
         lengths = offsets + indptr.diff()
         kv_indptr = functional.pad(((lengths - 1) // PAGE_SIZE + 1).cumsum(0), (1, 0))
         # Only the pages that this step writes need to exist.
-        written, nth_written = (kv_indptr[batch_indices] + positions // PAGE_SIZE).unique(return_inverse=True)
+        written, nth_written = torch.unique(kv_indptr[batch_indices] + positions // PAGE_SIZE, return_inverse=True)
         pages = torch.randperm(self.pages, generator=generator)[: len(written)]
         kv_indices = torch.zeros(int(kv_indptr[-1]), dtype=torch.int64).index_put((written,), pages)
         slots = pages[nth_written] * PAGE_SIZE + positions % PAGE_SIZE
@@ -135,7 +135,7 @@ def expecting(step: Step, formula: Callable[..., Sequence[Tensor]], caches: int 
 
 
 def row(step: Step, name: str, setup: Callable[..., Call], **fields: Any) -> Row:
-    fields = dict(ours=using("fi_attention", setup), peers={"fi": using("flashinfer", setup)}) | fields
+    fields = {"ours": using("fi_attention", setup), "peers": {"fi": using("flashinfer", setup)}, **fields}
     return Row(group="rope", name=f"{name} {step.tokens}x{step.heads}/{step.kv_heads}x{step.size}", **fields)
 
 
