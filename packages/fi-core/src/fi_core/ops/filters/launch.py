@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import Spec
+from fi_core.ops.resident.launch import FILTER
 from fi_core.ops.sampling.launch import OPTIONS, rows_view, vector_view
 
 
@@ -44,8 +45,9 @@ def filter_rows(
     out: Tensor,
 ) -> None:
     rows, vocabulary = scores.shape
-    if not rows:
+    arguments = scores, temperature, temperatures, top_k, top_ks, top_p, top_ps, out
+    if not rows or FILTER.try_launch(gpu, rows, *arguments, form=form):
         return
     dtypes = [None if x is None else x.dtype for x in (temperatures, top_ks, top_ps)]
     spec = _choose(gpu.card.arch, scores.dtype, out.dtype, vocabulary, form, *dtypes)
-    gpu.launch(spec, (rows, 1, 1), scores, temperature, temperatures, top_k, top_ks, top_p, top_ps, out)
+    gpu.launch(spec, (rows, 1, 1), *arguments)

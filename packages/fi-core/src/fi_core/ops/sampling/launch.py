@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import Spec, View, view
+from fi_core.ops.resident.launch import SAMPLE
 from fi_core.ops.sampling.reference import GROUP, refuse_nan
 from fi_core.sizes import ceil_div
 
@@ -86,12 +87,17 @@ def sample(
     vocabulary, draws = logits.shape[1], out.numel()
     if not draws:
         return
+    settings = temperature, temperatures, top_k, top_ks, top_p, top_ps, min_p, min_ps, int(joint)
+    stream, errors = (seed, seeds, offset, offsets), gpu.error_record("sample")
+    outputs = out, valid if valid is None else valid.view(torch.uint8), logprobs
+    if SAMPLE.try_launch(
+        gpu, draws, logits, indices, mask, *settings, *stream, *outputs, errors, from_probs=from_probs
+    ):
+        return
     vectors = indices, temperatures, top_ks, top_ps, min_ps, seeds, offsets, out, valid, logprobs
     dtypes = [None if x is None else x.dtype for x in vectors]
     spec = _choose(gpu.card.arch, logits.dtype, vocabulary, mask is not None, *dtypes)
     scratch = gpu.scratch(logits, min(draws, _DRAWS_PER_LAUNCH) * 2 * ceil_div(vocabulary, GROUP))
-    settings = temperature, temperatures, top_k, top_ks, top_p, top_ps, min_p, min_ps, int(joint)
-    arguments = logits, indices, int(from_probs), mask, *settings, seed, seeds, offset, offsets, out, valid, logprobs
-    errors = gpu.error_record("sample")
+    arguments = logits, indices, int(from_probs), mask, *settings, *stream, out, valid, logprobs
     for first in range(0, draws, _DRAWS_PER_LAUNCH):
         gpu.launch(spec, (min(draws - first, _DRAWS_PER_LAUNCH), 1, 1), *arguments, scratch, first, errors)

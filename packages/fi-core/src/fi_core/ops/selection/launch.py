@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import Argument, Spec, View, view
+from fi_core.ops.resident.launch import SELECT
 from fi_core.ops.selection.reference import descending_order
 from fi_core.sizes import next_power_of_2
 
@@ -75,7 +76,9 @@ def select(
     if not rows or not k:
         return
     tensors = scores, starts, lengths, offsets, page_table, table_rows, table_starts, values, indices, mapped
-    spec = _general_spec(gpu.card.arch, *[None if x is None else x.dtype for x in tensors])
-    gpu.launch(spec, (rows, 1, 1), *tensors, int(last_wins), page_size, k, gpu.error_record("select"))
+    arguments = *tensors, int(last_wins), page_size, k, gpu.error_record("select")
+    if not SELECT.try_launch(gpu, rows, *arguments):
+        spec = _general_spec(gpu.card.arch, *[None if x is None else x.dtype for x in tensors])
+        gpu.launch(spec, (rows, 1, 1), *arguments)
     if largest_first and values is not None and indices is not None:
         _sort(gpu, values, indices)

@@ -1,0 +1,129 @@
+"""Top-k of a part of each row, with the winners in ascending order."""
+
+import math
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, const_expr, cute
+
+from fi_core.kernels.cute_parts import pick, report, running_sum
+from fi_core.ops.resident.kernels.cluster import Cluster, RowKernel
+from fi_core.ops.resident.kernels.cut import Cutter
+from fi_core.ops.resident.kernels.lanes import MINUS_INFINITY, across_lanes, add, choose, value_of
+from fi_core.ops.resident.kernels.layout import GROUP
+from fi_core.ops.resident.kernels.memory import address_of, load_bytes, store_bytes
+from fi_core.ops.resident.kernels.row import EACH, Row
+
+
+class Select(RowKernel):
+    @cute.jit
+    def __call__(
+        self, clusters: Int32, blocks: Int32, warps: Int32, scores, starts, lengths, offsets, page_table, table_rows,
+        table_starts, values, indices, mapped, last_wins, page_size, k, errors, stream,
+    ):  # fmt: skip
+        kernel = self.kernel(
+            scores, starts, lengths, offsets, page_table, table_rows, table_starts, values, indices, mapped, last_wins,
+            page_size, k, errors,
+        )  # fmt: skip
+        self.start(kernel, (clusters, blocks, warps), scores.shape[1], stream)
+
+    @cute.kernel
+    def kernel(
+        self, scores, starts, lengths, offsets, page_table, table_rows, table_starts, values, indices, mapped,
+        last_wins, page_size, k, errors,
+    ):  # fmt: skip
+        cluster, width = Cluster(self), scores.shape[1]
+        number = Int64(cluster.index)
+        start, table_row = _of_row(starts, number, 0), _of_row(table_rows, number, number)
+        length = _of_row(lengths, number, width - start)
+        shift = _of_row(offsets, number, 0) + _of_row(table_starts, number, 0)
+        is_bad = _check(start, Int64(width), errors, "starts", Boolean(False))
+        is_bad = _check(length, width - start, errors, "lengths", is_bad)
+        if const_expr(page_table is not None):
+            is_bad = _check(table_row, Int64(page_table.shape[0] - 1), errors, "table_rows", is_bad)
+        length = pick(is_bad, 0, length)
+
+        source = address_of(scores, number) + start * self.itemsize
+        row = Row(cluster, scores.element_type, source, pick(length > k, length, 0))
+        row.finish_loading()
+        table = None if const_expr(page_table is None) else (page_table, table_row, page_size, errors)
+        Choice(row, shift, table, values, indices, mapped).run(length, k, last_wins != 0)
+
+
+def _of_row(vector, number, default):
+    return Int64(default if vector is None else vector[number])
+
+
+def _check(value, most, errors, argument, was_bad):
+    is_bad = (value < 0) | (value > most)
+    report(errors, argument, is_bad & ~was_bad)
+    return is_bad | was_bad
+
+
+class Choice:
+    def __init__(self, row, shift, table, values, indices, mapped):
+        self.row, self.cluster, self.lane, self.cutter = row, row.cluster, row.lane, Cutter(row, False)
+        self.shift, self.table, self.values, self.indices, self.mapped = shift, table, values, indices, mapped
+
+    @cute.jit
+    def run(self, length, k, last_wins):
+        if length <= k:
+            for place in cutlass.range(32 * self.cluster.warp + self.lane, k, 32 * self.cluster.layout.warps, unroll=1):
+                self.store(place, place, place < length)
+        else:
+            cut, excess = self.cutter.top_k(k, *self.cutter.survey(k)[:2])
+            if excess < 0:
+                self.revive_nan()
+                cut, excess = Int32(MINUS_INFINITY), length - k
+            first, count = self.cutter.drop_ties(cut, excess, last_wins), self.list_winners(cut)
+            for place in cutlass.range(self.lane, count, 32, unroll=1):
+                self.store(first + place, self.winner(place), Boolean(True))
+
+    def revive_nan(self):
+        """Too few values are above `-inf`, so NaN must take part, as its equal."""
+
+        def visit(state, step, values):
+            inside = self.row.tokens - step * GROUP - EACH * self.lane
+            self.row.write(step, [choose(i < inside, cute.arch.fmax(x, -math.inf), x) for i, x in enumerate(values)])
+            return state
+
+        self.row.fold(Int32(MINUS_INFINITY), visit, Int32(0))
+
+    def list_winners(self, cut):
+        """The warp writes their places, in 16 bits, over the values that it has read. Returns how many there are."""
+        least = value_of(cut)
+
+        def visit(listed, step, values):
+            count = add([Int32(x >= least) for x in values])
+            address = self.row.start + 2 * (listed + running_sum(count) - count)
+            for index, value in enumerate(values):
+                store_bytes("shared", address, 2, [step * GROUP + EACH * self.lane + index], value >= least)
+                address += pick(value >= least, 2, 0)
+            return listed + across_lanes("add", count)
+
+        count = self.row.fold(cut, visit, Int32(0))
+        cute.arch.sync_warp()
+        return count
+
+    def winner(self, place):
+        return self.row.first + load_bytes("shared", self.row.start + 2 * place, 2)[0]
+
+    def store(self, place, index, is_real):
+        """`values` is given only where every place is real."""
+        at = Int64(self.cluster.index), Int64(place)
+        if self.values is not None:
+            size = self.row.itemsize
+            value = load_bytes("global", self.row.source + Int64(index) * size, size)
+            store_bytes("global", address_of(self.values, at[0]) + at[1] * self.values.stride[1] * size, size, value)
+        if self.indices is not None:
+            self.indices[at] = self.indices.element_type(pick(is_real, index, -1))
+        if self.mapped is not None:
+            self.mapped[at] = self.slot(index, is_real) if self.table else pick(is_real, self.shift + index, -1)
+
+    @cute.jit
+    def slot(self, index, is_real):
+        page_table, table_row, page_size, errors = self.table
+        page = Int32(cutlass.Uint32(index) // cutlass.Uint32(page_size))
+        column, slot = self.shift + page, Int32(-1)
+        if ~_check(column, Int64(page_table.shape[1] - 1), errors, "page_table", ~is_real):
+            slot = (Int32(page_table[table_row, column]) - page) * page_size + index
+        return slot

@@ -1,0 +1,37 @@
+"""The shape of a row's cluster, from a model of the kernels' time."""
+
+import functools
+from collections.abc import Iterator
+
+from fi_core.cards import Card
+from fi_core.ops.resident.kernels.layout import MOST_BLOCKS, MOST_STEPS, MOST_WARPS, Layout
+from fi_core.sizes import ceil_div
+
+_RESERVED_BYTES = 1024  # of shared memory, for each block
+_SM_WARPS = 32  # that the registers allow
+_NEIGHBOURS = 16  # SMs, among which a cluster must fit
+
+
+def layouts(card: Card, groups: int, itemsize: int, has_mask: bool) -> Iterator[tuple[Layout, int, int]]:
+    """Each way to hold a row with no idle warp, with a warp's steps and the blocks that fit on an SM."""
+    for blocks in range(1, MOST_BLOCKS + 1):
+        for warps in sorted({ceil_div(groups, blocks * steps) for steps in range(1, MOST_STEPS + 1)}):
+            layout = Layout(blocks, warps, itemsize, has_mask)
+            steps = ceil_div(groups, layout.warps)
+            by_memory = (card.shared_bytes + _RESERVED_BYTES) // (layout.shared_bytes(steps) + _RESERVED_BYTES)
+            if layout.warps <= MOST_WARPS and (residents := min(by_memory, _SM_WARPS // warps)):
+                yield layout, steps, residents
+
+
+def _time(card: Card, rows: int, layout: Layout, steps: int, residents: int) -> float:
+    at_once = max(card.sm_count // _NEIGHBOURS, 1) * (_NEIGHBOURS * residents // layout.blocks)
+    sharing = min(residents, ceil_div(rows * layout.blocks, card.sm_count))
+    life = 3 + (layout.blocks > 1) + 0.15 * steps + sharing * layout.block_warps * (0.05 + 0.012 * steps)
+    return max(rows / at_once + 0.5, 1) * life
+
+
+@functools.lru_cache(4096)
+def cluster_for(card: Card, rows: int, groups: int, itemsize: int, has_mask: bool) -> tuple[int, int] | None:
+    """The blocks of a cluster and the warps of a block, or None if a row does not fit."""
+    best = min(layouts(card, max(groups, 1), itemsize, has_mask), key=lambda x: _time(card, rows, *x), default=None)
+    return best and (best[0].blocks, best[0].block_warps)
