@@ -33,6 +33,21 @@ def seeded_oracle(settings, device="cpu"):
     return oracle.eval()
 
 
+def with_fp8_rounding(oracle):
+    """A copy whose layers' projections round their weights and inputs to e4m3, with a scale for each row."""
+
+    def rounded(x):
+        scale = x.float().abs().amax(-1, keepdim=True) / 448
+        return ((x / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
+
+    oracle = copy.deepcopy(oracle)
+    for module in oracle.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.copy_(rounded(module.weight))
+            module.register_forward_pre_hook(lambda _, inputs: rounded(*inputs))
+    return oracle
+
+
 def random_requests(lengths, new_tokens, vocab_size=TINY["vocab_size"], **options):
     draw = random.Random(0)
     pairs = zip(lengths, new_tokens, strict=True)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import fi_core
+from fi_core.observers import list_calls
 from fi_core.testing import assert_matches
 from fi_generate import (
     SHAPES,
@@ -26,7 +27,7 @@ from fi_generate import (
 from fi_generate.cli import DEMO_MODEL
 from fi_generate.runner import Runner
 from fi_generate.scheduler import Scheduler
-from generate_cases import TINY, command, finish, order_of_tokens, random_requests, seeded_oracle
+from generate_cases import TINY, command, finish, order_of_tokens, random_requests, seeded_oracle, with_fp8_rounding
 
 LLAMA3_ROPE = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 SMOLLM2_LAYERS = TINY | dict(
@@ -173,6 +174,34 @@ def test_bf16_logits_are_as_close_as_transformers_own(settings, device, monkeypa
         assert set(used) <= set(kernel_specs(model.config, limits, model.dtype, fi_core.card_of(device)))
 
 
+@pytest.mark.parametrize(
+    ("settings", "dtype", "device"),
+    [
+        pytest.param(SMOLLM2_LAYERS | dict(vocab_size=200, num_hidden_layers=2), torch.bfloat16, "cpu", id="smollm2"),
+        pytest.param(TINY | dict(attention_bias=True, mlp_bias=True), torch.float16, "cpu", id="biases-fp16"),
+        pytest.param(TINY | dict(model_type="qwen3", head_dim=32), torch.float32, "cpu", id="qwen3-fp32"),
+        pytest.param(SMOLLM2_LAYERS, torch.bfloat16, "cuda", marks=pytest.mark.gpu, id="smollm2-cuda"),
+        pytest.param(LLAMA3_LAYERS, torch.bfloat16, "cuda", marks=pytest.mark.gpu, id="llama3-cuda"),
+    ],
+)
+def test_fp8_logits_are_as_close_to_bf16_as_rounding_allows(settings, dtype, device):
+    oracle = seeded_oracle(settings, device)
+    model = Llama(replace(ModelConfig.from_hugging_face(settings), fp8=True), dtype, device)
+    load_weights(model, oracle.state_dict().items())
+    requests = random_requests([70, 5], [6, 9], model.config.vocab_size)
+    all_logits, _ = finish_keeping_logits(Engine(model, Limits(max_batch=2, chunk=32, pages=64)), requests)
+    rounding = with_fp8_rounding(oracle)
+    for request, logits in zip(requests, all_logits, strict=True):
+        assert logits.dtype is dtype
+        assert_matches(logits, logits_of(oracle, request, torch.bfloat16).float(), logits_of(rounding, request, dtype))
+
+
+def test_the_real_model_answers_in_fp8(smollm2):
+    result = command("--fp8", "What is the capital of France?", "--max-new-tokens", 8)
+    assert "The capital of France is Paris" in result.stdout
+    assert "with FP8 projections" in result.stderr
+
+
 def test_llama_3_shape_is_what_its_config_gives():
     settings = LLAMA3_LAYERS | dict(num_hidden_layers=32, rms_norm_eps=1e-5)
     assert ModelConfig.from_hugging_face(settings) == SHAPES["llama-3.1-8b"]
@@ -206,6 +235,15 @@ def test_streamed_text_holds_back_half_characters(smollm2):
 def test_a_model_that_would_be_computed_wrongly_is_refused(changes, name):
     with pytest.raises(ValueError, match=f"the model has {name}="):
         ModelConfig.from_hugging_face(TINY | changes)
+
+
+def test_a_model_serves_a_second_engine_but_takes_no_new_weights():
+    model = Llama(replace(ModelConfig.from_hugging_face(TINY), fp8=True), torch.float32, "cpu")
+    randomize_weights(model)
+    first, second = (finish(Engine(model, Limits(pages=2)), random_requests([5], [4])) for _ in range(2))
+    assert first == second
+    with pytest.raises(ValueError, match="weights are final"):
+        randomize_weights(model)
 
 
 def test_weights_must_fit_the_config():
@@ -329,12 +367,30 @@ def test_padding_leaves_the_cache_and_other_rows_alone(tiny_model):
     assert keys.any(3).any(2).nonzero().tolist() == [[chunk.request.pages[0], 0]]
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_step_fuses_what_it_can(fp8):
+    config = replace(SHAPES["sdar-tiny"], layers=1, fp8=fp8)
+    runner = Runner(Llama(config, torch.bfloat16, "meta"), Limits())
+    with list_calls() as calls:
+        runner.forward(runner.buffer.view(2, 2))
+    expected = {
+        False: "rmsnorm matmul rope_and_cache attention matmul fused_add_rmsnorm matmul matmul",
+        True: "norm matmul rope_and_cache attention quantize matmul add_norm matmul gated_activation matmul",
+    }
+    names = " ".join(call.operator.name for call in calls)
+    assert names == f"get_cache_slots {expected[fp8]} fused_add_rmsnorm matmul sample"
+    formats = [call.arguments["w_format"] for call in calls if call.operator.name == "matmul"]
+    assert formats == ["fp8_128x128" if fp8 else None] * 4 + [None]
+    assert calls[-1].arguments["logits"] is calls[-2].arguments["out"]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("shape", ["smollm2-135m", "llama-3.1-8b"])
-def test_warm_up_lists_the_kernels_of_steps_that_it_did_not_try(shape):
-    config, limits, draw = SHAPES[shape], Limits(), random.Random(0)
+def test_warm_up_lists_the_kernels_of_steps_that_it_did_not_try(shape, fp8):
+    config, limits, draw = replace(SHAPES[shape], fp8=fp8), Limits(), random.Random(0)
     listed = kernel_specs(config, limits, torch.bfloat16, "h100")
-    runner = Runner(Llama(replace(config, layers=2), torch.bfloat16, "meta"), limits)
     with fi_core.dry_run("h100") as used:
+        runner = Runner(Llama(replace(config, layers=2), torch.bfloat16, "meta"), limits)
         for _ in range(200):
             requests = round(limits.max_batch ** draw.random())
             tokens = min(requests - 1 + round(limits.chunk ** draw.random()), limits.chunk)

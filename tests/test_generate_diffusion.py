@@ -27,7 +27,7 @@ from fi_generate import (
     randomize_weights,
 )
 from fi_generate.diffusion.runner import BlockRunner
-from generate_cases import TINY, command, finish, order_of_tokens, random_requests, seeded_oracle
+from generate_cases import TINY, command, finish, order_of_tokens, random_requests, seeded_oracle, with_fp8_rounding
 from test_docs import ROOT
 
 MASK = 200  # beyond the tokens of `random_requests`
@@ -158,6 +158,18 @@ def test_bf16_logits_of_every_step_are_as_close_as_transformers_own(block, devic
         assert set(used) <= set(
             diffusion_kernel_specs(model.config, limits, rule, model.dtype, fi_core.card_of(device))
         )
+
+
+def test_fp8_logits_of_a_block_are_as_close_as_rounding_allows():
+    oracle, seeded = seeded_pair(4)
+    model = Llama(replace(seeded.config, fp8=True), torch.float32, "cpu")
+    load_weights(model, oracle.state_dict().items())
+    engine = DiffusionEngine(model, Limits(pages=4))
+    engine.add(*random_requests([22], [2]))
+    [request] = engine.prefill(engine.runner.prefill)
+    engine.runner.rounds.upload([request])
+    both = (last_block_logits(x, [*request.tokens, MASK, MASK], 4) for x in (oracle, with_fp8_rounding(oracle)))
+    assert_matches(engine.runner.run_step(1)[0], *both)
 
 
 def test_a_cascade_a_block_at_a_time_leaves_the_cache_that_the_mask_does(device):

@@ -52,6 +52,7 @@ class Command(click.Command):
 @click.option("--seed", default=0, help="Seeds sampling, random weights and random prompts.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), show_default="cuda if there is one")
 @click.option("--dtype", type=click.Choice(["bfloat16", "float16", "float32"]), show_default="bfloat16; float32 on cpu")
+@click.option("--fp8", is_flag=True, help="Quantise the layers' projections to block FP8.")
 @click.option("--max-batch", type=COUNT, default=Limits.max_batch, help="Requests that run at once.")
 @click.option("--chunk", type=COUNT, default=Limits.chunk, help="Tokens computed in one step.")
 @click.option("--pages", type=COUNT, default=Limits.pages, help="Pages in the KV cache.")
@@ -83,6 +84,7 @@ def main(
     seed: int,
     device: str | None,
     dtype: str | None,
+    fp8: bool,
     block_size: int | None,
     mask_id: int | None,
     threshold: float | None,
@@ -115,9 +117,9 @@ def main(
 
     checkpoint = None if shape else Checkpoint(name or DEMO_MODEL)
     config = checkpoint.config if checkpoint else SHAPES[str(shape)]
-    config = replace(
-        config, block_size=block_size or config.block_size, mask_id=config.mask_id if mask_id is None else mask_id
-    )
+    config = replace(config, fp8=fp8, block_size=block_size or config.block_size)
+    if mask_id is not None:
+        config = replace(config, mask_id=mask_id)
     if config.block_size is not None:
         BlockScheduler(limits, Blocks.of(config))  # refuses bad options before any large download or build
         check_sampling(sampling)
@@ -187,7 +189,7 @@ def _print_replies(
 
 
 def _backend(model: Llama, specs: Sequence[fi_core.Spec]) -> str:
-    dtype = str(model.dtype).removeprefix("torch.")
+    dtype = str(model.dtype).removeprefix("torch.") + " with FP8 projections" * model.config.fp8
     if not specs:
         return f"PyTorch references on the CPU, {dtype}"
     kernels = ", ".join(dict.fromkeys(f"{spec.name} ({spec.compiler})" for spec in specs))

@@ -34,6 +34,7 @@ class ModelConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    fp8: bool = False  # the layers' projections run in block FP8; this is a choice, and no checkpoint sets it
     # A block-diffusion model has both of these, and a causal one neither.
     block_size: int | None = None
     mask_id: int | None = None

@@ -54,21 +54,21 @@ class CascadePrefill:
 
     def store_block(self) -> None:
         runner, size, page_size = self._runner, self._runner.blocks.size, self._runner.limits.page_size
-        chunk = runner.prompts.view(runner.limits.chunk, 1).rows
+        chunk = runner.prompts.view(runner.limits.chunk, 1)
         rows = self._first_row + torch.arange(size, device=runner.model.device)
-        block = chunk._replace(
+        block = chunk.rows._replace(
             tokens=chunk.tokens[rows], positions=chunk.positions[rows], batch_indices=chunk.batch_indices[:size]
         )
         indptr, prefix_indptr = self._one_request * size, self._one_request * (block.positions[:1] // page_size)
 
         def attend(q: Tensor, k: Tensor, v: Tensor, pages: Pages) -> Tensor:
             out = sglang_style_cascade_attention(
-                q, k, v, indptr, indptr, pages, prefix_indptr, block.page_ids, block.last_page_len, page_size
+                q, k, v, indptr, indptr, pages, prefix_indptr, block.page_ids, chunk.last_page_len, page_size
             )
             assert isinstance(out, Tensor)
             return out
 
-        cached_pass(runner.model, runner.cache, block, attend)
+        cached_pass(runner.model, runner.cache, block, attend, reads_k=True)
         self._first_row += size
 
 

@@ -34,10 +34,14 @@ def capture(step: Callable[[int], _Result], sizes: Sequence[int]) -> dict[int, t
 
 def try_products(model: Llama, tokens: int, logit_rows: int, step: int = 1) -> None:
     """Run the products on up to so many rows, in multiples of `step`. Their kernels change with the count of tiles."""
-    for projection in (*model.layers[0].projections, model.lm_head):
-        most = logit_rows if projection is model.lm_head else tokens
-        for rows in (*range(8, min(most, 256), 8), *range(256, most, 32), most):
-            projection(projection.weight.new_empty(ceil_div(rows, step) * step, projection.weight.shape[1]))
+
+    def counts(most: int) -> set[int]:
+        return {ceil_div(rows, step) * step for rows in (*range(8, min(most, 256), 8), *range(256, most, 32), most)}
+
+    for rows in sorted(counts(tokens)):
+        model.hidden_states(model.embedding.new_empty(rows, dtype=torch.int32), lambda _, q, k, v: q.new_empty(q.shape))
+    for rows in sorted(counts(logit_rows)):
+        model.logits(model.embedding.new_empty(rows, model.config.hidden_size))
 
 
 def doublings(last: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""The Llama forward pass over a flat run of tokens. Requests, pages and masks are the business of `attend`."""
+"""The Llama forward pass over a flat run of tokens. Positions, pages and masks are the business of `attend`."""
 
 import math
 from collections.abc import Callable
@@ -8,39 +8,43 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from fi_attention import apply_rope_with_cos_sin_cache_inplace
-from fi_core.ops import fused_add_rmsnorm, rmsnorm
-from fi_gemm import Prepared, linear, prepare
+from fi_core.ops import fused_add_rmsnorm, gated_activation_fp8_blocks, rmsnorm, rmsnorm_fp8_blocks
+from fi_gemm import Prepared, Quantized, linear, prepare, quantize
 
 from .config import ModelConfig
 
-# (layer index, q, k, v) -> the attention output. Each tensor is [tokens, heads, head size].
+# (layer index, q, k, v) -> the attention output. Each is [tokens, heads, head size], before any Q/K norm and RoPE.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Linear:
-    def __init__(self, weight: Tensor, bias: bool = False, activation: str | None = None) -> None:
-        self.weight, self.activation = weight, activation
+    def __init__(self, weight: Tensor, bias: bool = False) -> None:
+        self.weight = weight
         self.bias = weight.new_empty(len(weight)) if bias else None
         self._operand: Tensor | Prepared = weight
 
-    def prepare(self) -> None:
-        self._operand = prepare(self.weight)
+    def prepare(self, fp8: bool = False) -> None:
+        self._operand = prepare(quantize(self.weight, "fp8_128x128") if fp8 else self.weight)
+        self.weight = self.weight.to("meta")  # frees what the operand does not share
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self._operand, self.bias, activation=self.activation)
+    def __call__(self, x: Tensor | Quantized, activation: str | None = None) -> Tensor:
+        return linear(x, self._operand, self.bias, activation=activation, out_dtype=self.weight.dtype)
 
 
 class Layer:
     def __init__(self, config: ModelConfig, empty: Callable[..., Tensor]) -> None:
         self.attention_norm = empty(config.hidden_size)
         self.qkv = Linear(empty(sum(config.qkv_sizes), config.hidden_size), config.qkv_bias)
-        self.qk_norms = (empty(config.head_size), empty(config.head_size)) if config.qk_norm else None
+        self.q_norm, self.k_norm = (empty(config.head_size) if config.qk_norm else None for _ in range(2))
         self.output = Linear(empty(config.hidden_size, config.q_heads * config.head_size), config.output_bias)
         self.mlp_norm = empty(config.hidden_size)
-        self.gate_up = Linear(empty(2 * config.mlp_size, config.hidden_size), config.mlp_bias, "silu")
+        self.gate_up = Linear(empty(2 * config.mlp_size, config.hidden_size), config.mlp_bias)
         self.down = Linear(empty(config.hidden_size, config.mlp_size), config.mlp_bias)
-        self.projections = self.qkv, self.output, self.gate_up, self.down
+
+    def mlp(self, x: Tensor | Quantized) -> Tensor:
+        if isinstance(x, Quantized):  # a product can apply the SiLU, but cannot write FP8
+            return self.down(Quantized("fp8_1x128", *gated_activation_fp8_blocks(self.gate_up(x))))
+        return self.down(self.gate_up(x, "silu"))
 
 
 class Llama:
@@ -55,36 +59,44 @@ class Llama:
         self.lm_head = Linear(self.embedding if config.tied_embeddings else torch.empty_like(self.embedding))
         self.dtype, self.device = dtype, self.embedding.device
         self.cos_sin = _rope_table(config, self.device)
+        self.is_prepared = False
 
     def prepare(self) -> None:
-        """Take the weights as final, which lets a product start to load them early. A runner calls this."""
+        """Take the weights as final, and quantise them if the config says so. A runner calls this."""
+        if self.is_prepared:
+            return
         for layer in self.layers:
-            for projection in layer.projections:
-                projection.prepare()
+            for projection in layer.qkv, layer.output, layer.gate_up, layer.down:
+                projection.prepare(self.config.fp8)
         self.lm_head.prepare()
+        self.is_prepared = True
 
-    def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        eps, head_size = self.config.norm_eps, self.config.head_size
-        residual = embedding(tokens, self.embedding)
-        x = rmsnorm(residual, self.layers[0].attention_norm, eps)
+    def hidden_states(self, tokens: Tensor, attend: Attend) -> Tensor:
+        config = self.config
+        x = residual = embedding(tokens, self.embedding)
         for index, layer in enumerate(self.layers):
-            if index > 0:
-                fused_add_rmsnorm(x, residual, layer.attention_norm, eps)
-            q, k, v = layer.qkv(x).split_with_sizes(self.config.qkv_sizes, dim=1)
-            if layer.qk_norms:
-                for part, weight in zip((q, k), layer.qk_norms, strict=True):
-                    heads = part.view(len(tokens), -1, head_size)
-                    rmsnorm(heads, weight, eps, out=heads)
-            apply_rope_with_cos_sin_cache_inplace(positions, q, k, head_size, self.cos_sin)
-            q, k, v = (part.view(len(tokens), -1, head_size) for part in (q, k, v))
-            x = layer.output(attend(index, q, k, v).flatten(1))
-            fused_add_rmsnorm(x, residual, layer.mlp_norm, eps)
-            x = layer.down(layer.gate_up(x))
-        fused_add_rmsnorm(x, residual, self.final_norm, eps)
+            qkv = layer.qkv(self._norm(x, residual if index else None, layer.attention_norm))
+            heads = qkv.view(len(tokens), -1, config.head_size)
+            q, k, v = heads.split_with_sizes([config.q_heads, config.kv_heads, config.kv_heads], dim=1)
+            x = attend(index, q, k, v).flatten(1)
+            # One more launch costs less than widening an FP8 weight to meet 16-bit rows.
+            x = layer.output(quantize(x, "fp8_1x128", column_major_scales=True) if config.fp8 else x)
+            x = layer.mlp(self._norm(x, residual, layer.mlp_norm))
+        fused_add_rmsnorm(x, residual, self.final_norm, config.norm_eps)
         return x
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.lm_head(hidden_states)
+
+    def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> Tensor | Quantized:
+        """Add `x` to any `residual` in place, and return the norm of the sum as a projection takes it."""
+        eps = self.config.norm_eps
+        if self.config.fp8:
+            return Quantized("fp8_1x128", *rmsnorm_fp8_blocks(x, weight, eps, residual=residual))
+        if residual is None:
+            return rmsnorm(x, weight, eps)
+        fused_add_rmsnorm(x, residual, weight, eps)
+        return x
 
 
 def _rope_table(config: ModelConfig, device: torch.device) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fi_attention import Batch, attention
 from fi_core import Card, Spec, dry_run
-from fi_core.ops import top_k_top_p_sampling_from_logits
+from fi_core.ops import sample
 
 from .cache import cached_pass, new_cache
 from .config import ModelConfig
@@ -30,7 +30,7 @@ class Runner:
     def __init__(self, model: Llama, limits: Limits) -> None:
         model.prepare()
         self.model, self.limits = model, limits
-        self.buffer = StepBuffer(limits, model.config.vocab_size, model.device)
+        self.buffer = StepBuffer(limits, model.device)
         self.cache = new_cache(model, limits)
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Output]] = {}
 
@@ -53,8 +53,9 @@ class Runner:
             self.model, self.cache, step.rows, lambda q, k, v, pages: attention(q, *pages, batch, causal=True)
         )
         logits = self.model.logits(hidden if step.is_decode else hidden.index_select(0, step.q_indptr[1:] - 1))
-        scaled = logits / step.temperature[:, None]
-        tokens = top_k_top_p_sampling_from_logits(scaled, step.top_k, step.top_p, seed=step.seed, offset=step.offset)
+        tokens = sample(
+            logits, temperature=step.temperature, top_k=step.top_k, top_p=step.top_p, seed=step.seed, offset=step.offset
+        )
         return Output(logits, tokens)
 
     def capture_graphs(self) -> None:
@@ -65,8 +66,8 @@ class Runner:
 
 def kernel_specs(config: ModelConfig, limits: Limits, dtype: torch.dtype, card: str | Card) -> list[Spec]:
     """List the kernels that any step within `limits` can use on `card`. Needs no GPU and no weights."""
-    runner = Runner(Llama(replace(config, layers=1), dtype, "meta"), limits)
     with dry_run(card) as specs:
+        runner = Runner(Llama(replace(config, layers=1), dtype, "meta"), limits)
         try_products(runner.model, limits.chunk, _batch_sizes(limits)[-1])
         # Other kernels change only between broad regimes of batch size and request length, so doubling meets them all.
         for requests in _batch_sizes(limits):

@@ -20,7 +20,6 @@ class Rows(NamedTuple):
     batch_indices: Tensor
     page_ids: Tensor
     kv_indptr: Tensor
-    last_page_len: Tensor
 
 
 class Step(NamedTuple):
@@ -46,7 +45,7 @@ class Step(NamedTuple):
 
     @property
     def rows(self) -> Rows:
-        return Rows(self.tokens, self.positions, self.batch_indices, self.page_ids, self.kv_indptr, self.last_page_len)
+        return Rows(self.tokens, self.positions, self.batch_indices, self.page_ids, self.kv_indptr)
 
 
 _DTYPES = dict.fromkeys(Step._fields, torch.int32)
@@ -82,8 +81,8 @@ class Staging:
 class StepBuffer:
     """Holds every field of a `Step`."""
 
-    def __init__(self, limits: Limits, vocab_size: int, device: torch.device) -> None:
-        self._limits, self._vocab_size = limits, vocab_size
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        self._limits = limits
         capacity = self._lengths(limits.chunk, limits.max_batch)
         self._staging = Staging({name: (dtype, (capacity[name],)) for name, dtype in _DTYPES.items()}, device)
 
@@ -105,7 +104,7 @@ class StepBuffer:
             page_ids += request.pages[: self._limits.pages_for(stop)]
             kv_indptr.append(len(page_ids))
         sampling = [chunk.request.sampling for chunk in chunks] + [GREEDY] * padding
-        zeros, vocab_size = [0] * padding, self._vocab_size
+        zeros = [0] * padding
         values: dict[str, Sequence[float]] = {
             "tokens": tokens + zeros,
             "positions": positions + zeros,
@@ -114,9 +113,8 @@ class StepBuffer:
             "kv_indptr": kv_indptr + [len(page_ids)] * padding,
             "page_ids": page_ids,
             "last_page_len": [(chunk.stop - 1) % self._limits.page_size + 1 for chunk in chunks] + zeros,
-            # Greedy is top-1, so one sampler and one graph serve any mix of requests.
-            "temperature": [row.temperature or 1.0 for row in sampling],
-            "top_k": [min(row.top_k or vocab_size, vocab_size) if row.temperature else 1 for row in sampling],
+            "temperature": [row.temperature for row in sampling],
+            "top_k": [min(row.top_k or 0, 2**31 - 1) for row in sampling],
             "top_p": [row.top_p for row in sampling],
             "seed": [row.seed for row in sampling],
             "offset": [chunk.stop for chunk in chunks] + zeros,

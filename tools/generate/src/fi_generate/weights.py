@@ -34,6 +34,8 @@ def randomize_weights(model: Llama, seed: int = 0) -> None:
 
 def _places(model: Llama) -> dict[str, Tensor]:
     """Map each Hugging Face name to a view of our weights, in which q, k, v and gate, up are fused."""
+    if model.is_prepared:
+        raise ValueError("the model's weights are final, since an engine has prepared them: set them before making one")
     config = model.config
     places = {"model.embed_tokens.weight": model.embedding, "model.norm.weight": model.final_norm}
     if not config.tied_embeddings:
@@ -50,8 +52,9 @@ def _places(model: Llama) -> dict[str, Tensor]:
         prefix = f"model.layers.{index}"
         places[f"{prefix}.input_layernorm.weight"] = layer.attention_norm
         places[f"{prefix}.post_attention_layernorm.weight"] = layer.mlp_norm
-        if layer.qk_norms:
-            places[f"{prefix}.self_attn.q_norm.weight"], places[f"{prefix}.self_attn.k_norm.weight"] = layer.qk_norms
+        for name, weight in ("q_norm", layer.q_norm), ("k_norm", layer.k_norm):
+            if weight is not None:
+                places[f"{prefix}.self_attn.{name}.weight"] = weight
         add(f"{prefix}.self_attn", layer.qkv, q_proj=q_rows, k_proj=k_rows, v_proj=v_rows)
         add(f"{prefix}.self_attn", layer.output, o_proj=config.hidden_size)
         add(f"{prefix}.mlp", layer.gate_up, gate_proj=config.mlp_size, up_proj=config.mlp_size)

@@ -28,7 +28,7 @@ class BlockRunner:
         config, device = model.config, model.device
         self.model, self.limits, self.rule, self.steps = model, limits, rule, steps
         self.blocks = Blocks.of(config)
-        self.prompts = StepBuffer(limits, config.vocab_size, device)
+        self.prompts = StepBuffer(limits, device)
         self.rounds = RoundBuffer(limits, self.blocks, steps, config.max_positions, device)
         self.cache = new_cache(model, limits)
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
@@ -73,8 +73,7 @@ class BlockRunner:
 
         # The cache write takes its pages as one list, in which each request owns a full row of the table.
         kv_indptr = torch.arange(0, (requests + 1) * table_width, table_width, dtype=int32, device=device)
-        last_page_len = torch.full_like(stop, self.limits.page_size)
-        fields = tokens, positions, state.batch_indices, state.page_table, kv_indptr, last_page_len
+        fields = tokens, positions, state.batch_indices, state.page_table, kv_indptr
         batch = Batch.from_table(state.page_table, stop.minimum(state.end))
         hidden = self._hidden_states(Rows(*(field.flatten() for field in fields)), batch)
         logits = self.model.logits(hidden).view(requests, size, -1)
@@ -98,9 +97,9 @@ def diffusion_kernel_specs(
     config: ModelConfig, limits: Limits, rule: Rule, dtype: torch.dtype, card: str | Card
 ) -> list[Spec]:
     """List the kernels that any prefill or step within `limits` can use on `card`. Needs no GPU and no weights."""
-    runner = BlockRunner(Llama(replace(config, layers=1), dtype, "meta"), limits, rule, steps=1)
-    size = runner.blocks.size
     with dry_run(card) as specs:
+        runner = BlockRunner(Llama(replace(config, layers=1), dtype, "meta"), limits, rule, steps=1)
+        size = runner.blocks.size
         try_products(runner.model, max(limits.chunk // size, limits.max_batch) * size, limits.max_batch * size, size)
         for requests in doublings(limits.max_batch):
             runner.step(runner.rounds.view(requests))
