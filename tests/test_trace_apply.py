@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fi_trace
-from fi_core import ops
+from fi_core import Operator, ops
 from fi_core.examples import Inputs
 from fi_trace import Solution
 from fi_trace.replay import load_run
@@ -78,6 +78,13 @@ def test_hits_are_swapped_misses_run_ours_and_both_are_traced(device, tmp_path):
     assert not fi_trace.is_enabled() and torch.equal(hit(), expected[0])
     assert fi_trace.stats() == {"hits": {NORM: 1}, "misses": {"rmsnorm_h4096": 1}}
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_ours_does_not_also_run_for_an_output_that_was_not_asked_for(monkeypatch):
+    x = torch.ones(2, 128, dtype=torch.bfloat16)
+    monkeypatch.setattr(Operator, "_run", lambda *_: pytest.fail("ours ran as well"))
+    with fi_trace.applied({"gemma_rmsnorm_h128": lambda x, weight: -x}):  # its operator can also write scales
+        assert torch.equal(ops.gemma_rmsnorm(x, x[0]), -x)
 
 
 def test_the_canonical_fused_norm_still_updates_its_residual():

@@ -71,7 +71,7 @@ def test_the_demo_is_recorded_replayed_and_loaded_whole(device, tmp_path):
     decodes = [x for x in dataset.workloads() if x.definition["name"].startswith("gqa_paged_decode")]
     last_page_lengths = {int(dataset.stored_tensors(x)["kv_last_page_len"][0]) for x in decodes}
     assert {1, 2, 3} <= last_page_lengths  # on a GPU, these steps ran in a graph
-    assert len(dataset.definitions) == 12 and read_manifest(dataset)["over_budget"] == 0
+    assert len(dataset.definitions) == 11 and read_manifest(dataset)["over_budget"] == 0
     command("replay", tmp_path, "--device", device)
     if device.type == "cpu":
         loaded = consumer().TraceSet.from_path(tmp_path)
@@ -270,8 +270,9 @@ def test_build_lists_the_kernels_of_the_recorded_call(example, tmp_path, monkeyp
     monkeypatch.setattr("fi_trace.cli.build_specs", lambda specs, bundle: built.extend(specs))
     with fi_trace.record(tmp_path):
         example(Inputs("cpu"))()
-    command("build", tmp_path, "--card", "a100")
-    assert set(built) == set(specs_of(example, "a100"))
+    needed = set(specs_of(example, "a100"))  # none for a product that goes to cuBLAS
+    output = command("build", tmp_path, "--card", "a100", status=0 if needed else 1)
+    assert set(built) == needed and (needed or "no workload that launches a kernel" in output)
 
 
 def test_only_replay_executes_the_datasets_code(dataset, tmp_path, monkeypatch):

@@ -114,6 +114,14 @@ def test_a_definition_is_complete_and_stands_alone(example):
     assert not unreported or re.fullmatch(r"fused_add_rmsnorm_h\d+", definition["name"])
 
 
+def test_run_takes_an_absent_in_place_argument_as_none():
+    x, residual = torch.randn(2, 3, 128).bfloat16()
+    [(operator, arguments)] = operator_calls(lambda _: lambda: ops.gemma_fused_add_rmsnorm(x, residual, x[0]))
+    assert "residual" in operator.writes
+    definition = as_json(describe(Call(operator, arguments | {"residual": None})), "api")
+    assert torch.equal(fresh_run(definition)(x, x[0]), ops.gemma_rmsnorm(x, x[0]))
+
+
 def test_no_run_leaves_a_name_undefined_even_on_a_path_not_taken(tmp_path):
     pytest.importorskip("ruff")
     for definition in map(definition_of, CASES.values()):

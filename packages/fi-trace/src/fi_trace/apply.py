@@ -109,7 +109,8 @@ def _as_kernel(name: str, replacement: Any) -> Callable[..., Any]:
 def _run(kernel: Callable[..., Any], description: Description, call: Call, proceed: Proceed) -> None:
     inputs = list(description.input_values(call.arguments).values())
     targets, fields = description.output_values(call.arguments), description.outputs.values()
-    if isinstance(call.operator, Operator) and not {field.param for field in fields}.issuperset(call.operator.writes):
+    writes = call.operator.writes if isinstance(call.operator, Operator) else ()
+    if {name for name in writes if call.arguments[name] is not None} - {field.param for field in fields}:
         # A canonical definition can lack an output, as the fused norm lacks its residual, so ours must supply it.
         # Either kernel may work in place, so the replacement gets copies.
         inputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]

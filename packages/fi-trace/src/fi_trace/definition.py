@@ -103,11 +103,12 @@ def _result_text(text: str, field: Field) -> str:
 
 
 def _operator_source(description: Description, operator: Operator) -> str:
-    # A reference may update its arguments in place, and `run` must leave its inputs alone.
-    arguments = [
-        f"{name}={_argument_text(_binding(description, name))}{'.clone()' * (name in operator.writes)}"
-        for name in operator.reads
-    ]
+    arguments = []
+    for name in operator.reads:
+        binding = _binding(description, name)
+        # A reference may update its arguments in place, and `run` must leave its inputs alone.
+        is_overwritten = name in operator.writes and "input" in binding
+        arguments.append(f"{name}={_argument_text(binding)}{'.clone()' * is_overwritten}")
     places = [operator.writes.index(field.param) for field in description.outputs.values()]
     return _source(description, operator.reference, arguments, places, len(operator.writes))
 

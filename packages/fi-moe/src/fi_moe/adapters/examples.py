@@ -30,6 +30,12 @@ def _hopper(make: Inputs) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     return *tokens, make.normal(*_W1) / 16, make.normal(*_W2) / 8
 
 
+def _interleave_scales(make: Inputs) -> Bound:
+    _, scales = quantize_blocks(make.normal(*_W1), "mxfp4")
+    assert scales is not None
+    return partial(cutlass.interleave_moe_scales_for_sm90_mixed_gemm, scales)
+
+
 def _bf16(make: Inputs) -> _Arguments:
     w1, w2 = (make.normal(count, depth // 64, rows, 64) / 16 for count, rows, depth in (_W1, _W2))
     return dict(hidden_states=make.normal(_TOKENS, _HIDDEN), gemm1_weights=w1, gemm2_weights=w2)
@@ -94,5 +100,6 @@ EXAMPLES: dict[str, Example] = {
     "fused_topk_deepseek": _deepseek_router,
     "cutlass_fused_moe": lambda make: partial(cutlass.cutlass_fused_moe, *_hopper(make), torch.bfloat16, None),
     "cute_dsl_fused_moe_bf16": lambda make: partial(cutlass.cute_dsl_fused_moe_bf16, *_hopper(make), _EXPERTS, _TOP_K),
+    "interleave_moe_scales_for_sm90_mixed_gemm": _interleave_scales,
     **{function.__name__: partial(_trtllm, function, operands) for function, operands in _TRTLLM.items()},
 }
