@@ -4,11 +4,10 @@ import functools
 from collections.abc import Iterator
 
 from fi_core.cards import Card
-from fi_core.ops.resident.kernels.layout import MOST_BLOCKS, MOST_STEPS, MOST_WARPS, Layout
+from fi_core.ops.resident.kernels.layout import MOST_BLOCKS, MOST_STEPS, MOST_WARPS, SM_WARPS, Layout
 from fi_core.sizes import ceil_div
 
 _RESERVED_BYTES = 1024  # of shared memory, for each block
-_SM_WARPS = 32  # that the registers allow
 _NEIGHBOURS = 16  # SMs, among which a cluster must fit
 
 
@@ -19,15 +18,18 @@ def layouts(card: Card, groups: int, itemsize: int, has_mask: bool) -> Iterator[
             layout = Layout(blocks, warps, itemsize, has_mask)
             steps = ceil_div(groups, layout.warps)
             by_memory = (card.shared_bytes + _RESERVED_BYTES) // (layout.shared_bytes(steps) + _RESERVED_BYTES)
-            if layout.warps <= MOST_WARPS and (residents := min(by_memory, _SM_WARPS // warps)):
+            if layout.warps <= MOST_WARPS and (residents := min(by_memory, SM_WARPS // warps)):
                 yield layout, steps, residents
 
 
 def _time(card: Card, rows: int, layout: Layout, steps: int, residents: int) -> float:
-    at_once = max(card.sm_count // _NEIGHBOURS, 1) * (_NEIGHBOURS * residents // layout.blocks)
-    sharing = min(residents, ceil_div(rows * layout.blocks, card.sm_count))
-    life = 3 + (layout.blocks > 1) + 0.15 * steps + sharing * layout.block_warps * (0.05 + 0.012 * steps)
-    return max(rows / at_once + 0.5, 1) * life
+    """Fitted to an H100, in no unit. A cluster mostly waits for its own exchanges, so the rows at once count most."""
+    waves = rows / (card.sm_count / 17.6 * (_NEIGHBOURS * residents // layout.blocks))
+    warps_on_sm = layout.block_warps * min(residents, ceil_div(6 * rows * layout.blocks, 5 * card.sm_count))
+    life = (
+        1 + 0.28 * (layout.blocks > 1) + 0.02 * layout.blocks + 0.035 * steps + warps_on_sm * (0.009 + 0.0073 * steps)
+    )
+    return life if waves <= 1 else life * waves * (1.1 if residents == 1 else 1)
 
 
 @functools.lru_cache(4096)

@@ -33,11 +33,11 @@ def norm(
     INDEX: tl.constexpr = tl.uint32 if SHORT_INDEX else tl.int64
     rows, exists = row_tile(input, tl.program_id(0), ROWS, INDEX)
     block = tl.arange(0, BLOCK)[None, :]
-    wait_for_inputs()
     if tl.program_id(0) == 0:
         _prefetch(weight, BLOCK)
         _prefetch(bias, BLOCK)
         _prefetch(scale, 1)
+    wait_for_inputs()
 
     multiplier = 1.0
     if scale is not None:
@@ -76,7 +76,10 @@ def norm(
 
 @triton.jit
 def _prefetch(vector, SIZE: tl.constexpr):
-    """Into L2. To save registers, ptxas loads these only after the row has come, which would be two trips to memory."""
+    """Into L2. To save registers, ptxas loads these only after the row has come, which would be two trips to memory.
+
+    It may come before the wait, as L2 stays true to what the previous kernel writes.
+    """
     if parts.ARCH > 0 and vector is not None:
         SECTOR: tl.constexpr = 256 // vector.ptr.dtype.element_ty.primitive_bitwidth
         places = tl.minimum(tl.arange(0, (SIZE + SECTOR - 1) // SECTOR) * SECTOR, vector.shape[0] - 1)

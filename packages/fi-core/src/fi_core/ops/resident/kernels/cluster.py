@@ -9,7 +9,16 @@ from cutlass import Float32, Int32, const_expr, cute
 
 from fi_core.kernels.cute_parts import address_in_block, ceil_div, computed_here, pick, send_words
 from fi_core.ops.resident.kernels.lanes import across_lanes, add, sum_of_lanes
-from fi_core.ops.resident.kernels.layout import BINS, GROUP, HISTOGRAM, MOST_WARPS, RECORD_BYTES, RECORDS, Layout
+from fi_core.ops.resident.kernels.layout import (
+    BINS,
+    GROUP,
+    HISTOGRAM,
+    MOST_WARPS,
+    RECORD_BYTES,
+    RECORDS,
+    SM_WARPS,
+    Layout,
+)
 from fi_core.ops.resident.kernels.memory import load_bytes, store_bytes
 
 _OF_RECORDS, _OF_HISTOGRAMS = range(2)
@@ -32,7 +41,7 @@ class RowKernel:
             block=(32 * layout.block_warps, 1, 1),
             cluster=(layout.blocks, 1, 1) if self.is_clustered else None,
             smem=layout.shared_bytes(ceil_div(width, layout.warps * GROUP)),
-            max_number_threads=(1024, 1, 1),
+            max_number_threads=(32 * SM_WARPS, 1, 1),
             min_blocks_per_mp=1,
             preferred_smem_carveout=100,
             stream=stream,

@@ -17,6 +17,7 @@ from fi_core.ops.resident.kernels.lanes import (
     add,
     choose,
     highest_bit,
+    if_any_lane,
     key_of,
     value_of,
 )
@@ -81,10 +82,12 @@ class Cutter:
 
     @cute.jit
     def _bound(self, top, witnesses, needed):
-        """A key that `needed` of the witnesses reach, and not many more."""
+        """A key that `needed` of the witnesses reach, and not many more. With too few, a guess."""
         is_enough = needed <= 2 * self.cluster.layout.warps
+        reach = ((16 if self.holds_probabilities else 4) << 23) - (1 << self.grain)  # in binades
         low = across_lanes("min", functools.reduce(cutlass.min, witnesses[0] + witnesses[1]))
-        low, high, tries = pick(is_enough, cutlass.max(low, self.floor), self.floor), top, pick(is_enough, 12, 0)
+        low = pick(is_enough, cutlass.max(low, self.floor), cutlass.max(top, self.floor + reach) - reach)
+        high, tries = top, pick(is_enough, 12, 0)
         while (tries > 0) & (low < high):
             middle = (low >> 1) + (high >> 1)
             reaching = self._count_reaching(witnesses, middle)
@@ -97,21 +100,20 @@ class Cutter:
 
     def top_k(self, k, top, evidence):
         """The cut, and how many more than `k` live values reach it. If any do, they equal it."""
-        bound = self._bound(top, *evidence)
-        return self._narrow(bound, top, k, lambda _: Int32(1), pick(bound > self.floor, 2, 0))
+        witnesses, needed = evidence
+        zoom = pick(2 * needed >= k, 2, 0)  # a witness of one or two keys lies close below the cut
+        return self._narrow(self._bound(top, witnesses, needed), top, k, lambda _: Int32(1), zoom)
 
     def nucleus(self, p, top, total):
         """The largest key that values of `p` times the row's `total` reach."""
         negligible = (1 - p) * total / Float32(2 * self.row.length)
         low = cutlass.max(cutlass.min(key_of(negligible), top) & -1 << self.grain, self.floor)
-        scale = _WHOLE_MASS / total
-        return self._narrow(
-            low, top, cutlass.max(_rounded(p * _WHOLE_MASS), 1), lambda x: _rounded(x * scale), Int32(0)
-        )[0]
+        scale, needed = _WHOLE_MASS / total, cutlass.max(_rounded(p * _WHOLE_MASS), 1)
+        return self._narrow(low, top, needed, lambda x: _rounded(x * scale), Int32(0))[0]
 
     @cute.jit
     def _narrow(self, low, top, needed, amount_of: cutlass.Constexpr, zoom):
-        """A cut is likely near a bound, so the first bins are `2 ** zoom` times finer, and the last takes the rest."""
+        """`low` need only be a guess. The first bins are `2 ** zoom` times finer, and the last takes the rest."""
         span, excess, is_open = Uint32(cutlass.max(top, low) - low), Int32(0), Boolean(True)
         while is_open:
             shift = cutlass.max(highest_bit(span) - 7 - zoom, self.grain)
@@ -122,15 +124,20 @@ class Cutter:
             needed, zoom = needed - above, Int32(0)
             excess = inside - needed
             is_open = (span >> self.grain > 0) & (excess > 0)
+            if (excess < 0) & (low > self.floor):
+                low, span, needed, is_open = self.floor, Uint32(low - 1 - self.floor), -excess, Boolean(True)
         return low, excess
 
     def _fill_bins(self, low, span, shift, amount_of):
         def visit(state, _, values):
-            for value in values:
-                distance = Uint32(key_of(value) - low)
+            distances = [Uint32(key_of(value) - low) for value in values]
+            if_any_lane(functools.reduce(cutlass.min, distances) <= span, add_all, values, distances)
+            return state
+
+        def add_all(values, distances):
+            for value, distance in zip(values, distances, strict=True):
                 index = Int32(cutlass.min(distance >> Uint32(shift), Uint32(BINS - 1)))
                 self.cluster.add_to_bin(index, amount_of(value), distance <= span)
-            return state
 
         self.row.fold(low, visit, Int32(0))
 

@@ -55,6 +55,12 @@ def sum_of_lanes(value):
     return value
 
 
+@cute.jit
+def if_any_lane(condition, action: cutlass.Constexpr, *arguments):
+    if cute.arch.vote_any_sync(condition):
+        action(*arguments)
+
+
 def lowest_bit(word):
     return compute("clz.b32", compute("brev.b32", word))
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 GROUP = 256  # neighbouring tokens, which a warp handles in one step
 MOST_STEPS = 32  # a lane keeps the facts of one
 MOST_BLOCKS, MOST_WARPS = 8, 128  # in a cluster
+SM_WARPS = 28  # which leaves a thread 72 registers
 BINS = 256
 RECORD_BYTES = 16
 # Offsets in bytes. Four barriers come first, and each lane has a spare bin.

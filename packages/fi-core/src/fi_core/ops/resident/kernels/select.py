@@ -5,13 +5,15 @@ import math
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from fi_core.kernels.cute_parts import pick, report, running_sum
+from fi_core.kernels.cute_parts import load_or_zero, pick, report, running_sum
 from fi_core.ops.resident.kernels.cluster import Cluster, RowKernel
 from fi_core.ops.resident.kernels.cut import Cutter
 from fi_core.ops.resident.kernels.lanes import MINUS_INFINITY, across_lanes, add, choose, value_of
 from fi_core.ops.resident.kernels.layout import GROUP
 from fi_core.ops.resident.kernels.memory import address_of, load_bytes, store_bytes
 from fi_core.ops.resident.kernels.row import EACH, Row
+
+_AT_ONCE = 4  # results of a lane, whose trips to the page table overlap
 
 
 class Select(RowKernel):
@@ -67,16 +69,17 @@ class Choice:
     @cute.jit
     def run(self, length, k, last_wins):
         if length <= k:
-            for place in cutlass.range(32 * self.cluster.warp + self.lane, k, 32 * self.cluster.layout.warps, unroll=1):
-                self.store(place, place, place < length)
+            threads = 32 * self.cluster.layout.warps
+            for place in cutlass.range(32 * self.cluster.warp + self.lane, k, _AT_ONCE * threads, unroll=1):
+                self.store_all(place, threads, k, length)
         else:
             cut, excess = self.cutter.top_k(k, *self.cutter.survey(k)[:2])
             if excess < 0:
                 self.revive_nan()
                 cut, excess = Int32(MINUS_INFINITY), length - k
             first, count = self.cutter.drop_ties(cut, excess, last_wins), self.list_winners(cut)
-            for place in cutlass.range(self.lane, count, 32, unroll=1):
-                self.store(first + place, self.winner(place), Boolean(True))
+            for place in cutlass.range(self.lane, count, _AT_ONCE * 32, unroll=1):
+                self.store_listed(place, count, first)
 
     def revive_nan(self):
         """Too few values are above `-inf`, so NaN must take part, as its equal."""
@@ -104,26 +107,39 @@ class Choice:
         cute.arch.sync_warp()
         return count
 
-    def winner(self, place):
-        return self.row.first + load_bytes("shared", self.row.start + 2 * place, 2)[0]
+    def store_all(self, place, step, k, length):
+        places = [place + turn * step for turn in range(_AT_ONCE)]
+        self.store(places, k, [pick(place < length, place, -1) for place in places])
 
-    def store(self, place, index, is_real):
-        """`values` is given only where every place is real."""
-        at = Int64(self.cluster.index), Int64(place)
+    def store_listed(self, place, count, first):
+        places = [place + turn * 32 for turn in range(_AT_ONCE)]
+        listed = [load_bytes("shared", self.row.start + 2 * cutlass.min(x, count - 1), 2)[0] for x in places]
+        self.store([first + place for place in places], first + count, [self.row.first + x for x in listed])
+
+    def store(self, places, end, indices):
+        """All loads come before the stores. An index of -1 is padding, which a call with `values` never has."""
+        size, outputs = self.row.itemsize, []
         if self.values is not None:
-            size = self.row.itemsize
-            value = load_bytes("global", self.row.source + Int64(index) * size, size)
-            store_bytes("global", address_of(self.values, at[0]) + at[1] * self.values.stride[1] * size, size, value)
+            sources = [self.row.source + Int64(cutlass.max(index, 0)) * size for index in indices]
+            outputs.append((self.values, [load_bytes("global", source, size) for source in sources]))
         if self.indices is not None:
-            self.indices[at] = self.indices.element_type(pick(is_real, index, -1))
+            outputs.append((self.indices, [[x, x >> 31][: self.indices.element_type.width // 32] for x in indices]))
         if self.mapped is not None:
-            self.mapped[at] = self.slot(index, is_real) if self.table else pick(is_real, self.shift + index, -1)
+            outputs.append((self.mapped, [[pick(x >= 0, self.slot(x), -1)] for x in indices]))
+        for tensor, results in outputs:
+            size = tensor.element_type.width // 8
+            for place, words in zip(places, results, strict=True):
+                address = address_of(tensor, self.cluster.index) + Int64(place) * tensor.stride[1] * size
+                store_bytes("global", address, size, words, place < end)
 
-    @cute.jit
-    def slot(self, index, is_real):
+    def slot(self, index):
+        if self.table is None:
+            return self.shift + index
         page_table, table_row, page_size, errors = self.table
         page = Int32(cutlass.Uint32(index) // cutlass.Uint32(page_size))
-        column, slot = self.shift + page, Int32(-1)
-        if ~_check(column, Int64(page_table.shape[1] - 1), errors, "page_table", ~is_real):
-            slot = (Int32(page_table[table_row, column]) - page) * page_size + index
-        return slot
+        column = self.shift + page
+        is_bad = _check(column, Int64(page_table.shape[1] - 1), errors, "page_table", index < 0)
+        address = address_of(page_table, table_row) + column * page_table.stride[1] * (
+            page_table.element_type.width // 8
+        )
+        return pick(is_bad, -1, (load_or_zero(address, Int32(~is_bad), 1) - page) * page_size + index)
