@@ -42,6 +42,14 @@ def test_the_examples_of_products_and_experts_run(page, shape):
     assert out.shape == shape and out.isfinite().all() and out.any(1).all()
 
 
+@pytest.mark.parametrize(
+    ("page", "name"), [("norms", "x"), ("rope", "out"), ("sampling", "probs"), ("top-k", "values")]
+)
+def test_the_examples_of_the_small_operators_run(page, name):
+    result = run_examples(f"docs/{page}.md")[name]
+    assert result.isfinite().all() and result.any()
+
+
 def test_the_quantisation_example_restores_its_weight():
     names = run_examples("docs/quantization.md")
     assert (names["restored"] - names["w"]).norm() < 0.15 * names["w"].norm()

@@ -79,7 +79,8 @@ def test_a_dry_run_lists_kernels_and_changes_nothing(example):
     call, untouched = example(Inputs("cpu")), example(Inputs("cpu"))
     with fi_core.dry_run("a100") as specs:
         call()
-    assert specs and specs == specs_of(example, "a100")
+    assert specs == specs_of(example, "a100")
+    assert specs or specs_of(example, "h100")  # other cards leave some products to cuBLAS
     assert_same_bits(tensors_in(call.args, call.keywords), tensors_in(untouched.args, untouched.keywords))
 
 

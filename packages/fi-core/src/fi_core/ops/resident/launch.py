@@ -22,7 +22,7 @@ class RowKernel:
 
     def try_launch(self, gpu: Gpu, clusters: int, *arguments: Any, **constants: int | str) -> bool:
         """Returns False, having done nothing, if the general kernel must run."""
-        scores, mask = arguments[0], self._mask and arguments[self._mask]
+        scores, mask = arguments[0], None if self._mask is None else arguments[self._mask]
         if gpu.card.arch != 90 or scores.stride(1) != 1 or (mask is not None and mask.stride(1) != 1):
             return False
         shape = cluster_for(gpu.card, clusters, ceil_div(scores.shape[1], GROUP), scores.itemsize, mask is not None)
@@ -40,7 +40,7 @@ class RowKernel:
                 kinds[name] = kind
             else:
                 dtype = next(remaining)
-                kinds[name] = dtype and view(dtype, *[None] * kind, aligned=False)
+                kinds[name] = None if dtype is None else view(dtype, *[None] * kind, aligned=False)
         constants |= dict(itemsize=dtypes[0].itemsize, has_mask=bool(kinds.get("mask")), is_clustered=is_clustered)
         return Spec(self._name, 90, kinds, constants, compiler="cute")
 

@@ -73,5 +73,5 @@ def _new_seeds(logits: torch.Tensor, draws: int, generator: torch.Generator | No
     if not isinstance(generator, torch.Generator | None):
         raise TypeError(f"generator is a {type(generator).__name__}, but must be a torch.Generator or None")
     if generator is not None and logits.device.type not in (generator.device.type, "meta"):
-        raise ValueError(f"generator is on {generator.device}, but must be on {logits.device} with logits")
+        raise ValueError(f"generator is on {generator.device}, but must be on {logits.device} with the scores")
     return torch.randint(2**62, (draws,), device=logits.device, generator=generator)
