@@ -138,6 +138,18 @@ def test_rows_with_nan_or_infinities(any_device):
         )
 
 
+@pytest.mark.parametrize(("p", "kept"), [(0.5, 1), (0.75, 2), (0.875, 3), (0.9375, 4), (0.94, 6)])
+def test_a_nucleus_ends_exactly_where_its_sum_is_reached(p, kept, any_device):
+    probs = padded([[0.5, 0.25, 0.125, 0.0625, 0.03125, 0.03125]], any_device, 0)
+    assert ops.top_p_renorm_probs(probs, p).count_nonzero() == kept
+
+
+def test_tiny_probabilities_add_up(any_device):
+    probs = torch.cat([torch.ones(1), torch.linspace(1e-10, 4e-10, 20_000)[torch.randperm(20_000)]])
+    is_dropped = ops.top_p_renorm_probs(probs[None].to(any_device), 1 - 2**-19)[0].cpu() == 0
+    assert abs(probs[is_dropped].sum() - 2**-19) < 2**-21  # four steps of fp32 near 1
+
+
 def test_no_rows(any_device):
     rows = torch.zeros(0, SMALL, device=any_device)
     for function in ops.softmax, ops.top_k_mask_logits, ops.top_k_renorm_probs, ops.top_p_renorm_probs:

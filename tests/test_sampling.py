@@ -174,6 +174,14 @@ def test_kernel_and_reference_agree_on_probabilities(width, lay_out, kernel_devi
     assert (probs.gather(1, tokens.long()[:, None]) > 0).all()
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1e-12, 2e-12, 1e12, 1e30])
+def test_the_scale_of_probabilities_does_not_change_a_nucleus(scale, kernel_device):
+    probs = padded([[0.3, 0.25, 0.2, 0.15, 0.1]] * 24, kernel_device, 0)
+    expected = ops.top_p_sampling_from_probs(probs, 0.7, seed=1)
+    assert torch.equal(ops.top_p_sampling_from_probs(probs * scale, 0.7, seed=1), expected)
+    assert support(expected) == [0, 1, 2]
+
+
 @each_layout
 @each_width
 def test_each_row_has_its_own_settings_and_mask(width, lay_out, kernel_device):

@@ -130,7 +130,8 @@ def test_bad_arguments(change, error, message):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (dict(temperature=-0.5), ValueError, "temperature is -0.5, but must be at least 0"),
+        (dict(temperature=-0.5), ValueError, "temperature is -0.5, but must be from 0 to 1e38"),
+        (dict(temperature=1e40), ValueError, r"temperature is 1e\+40"),
         (dict(temperature=NAN), ValueError, "temperature is nan"),
         (dict(temperature=torch.ones(2, 1)), ValueError, r"temperature has shape \(2, 1\)"),
         (dict(min_p=1.5), ValueError, "min_p is 1.5"),

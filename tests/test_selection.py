@@ -234,6 +234,7 @@ X, V, TABLE = torch.zeros(2, 8), torch.zeros(2, dtype=torch.int32), torch.zeros(
         (lambda: top_k(TABLE, 2), ValueError, "input has dtype"),
         (lambda: top_k(X, 2, tie_break=3), ValueError, "tie_break is 3"),
         (lambda: top_k_ragged_transform(X, V, V, -1), ValueError, "k is -1"),
+        (lambda: top_k_ragged_transform(X, V, V, 2**31), ValueError, "k is 2147483648"),
         (lambda: top_k_ragged_transform(X, None, V, 2), TypeError, "offsets is a NoneType"),
         (lambda: top_k_ragged_transform(X, V, V[:1], 2), ValueError, "lengths has shape"),
         (lambda: top_k_ragged_transform(X, V, V, 2, row_starts=V.float()), ValueError, "row_starts has dtype"),

@@ -60,5 +60,5 @@ def check_errors(*, wait: bool = False) -> None:
     if faults:
         raise ValueError(
             f"an earlier call met an index out of range on the device ({', '.join(faults)}); "
-            "the access was skipped and the output rows that needed it are NaN"
+            "the access was skipped and the results that needed it are NaN, or for tokens and indices 0 or -1"
         )

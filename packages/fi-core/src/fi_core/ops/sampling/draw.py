@@ -37,8 +37,8 @@ def draw(
     if mask is not None:
         check_shape("mask", mask, (torch.int32,), (rows, ceil_div(vocabulary, 32)))
     t, ts = number_or_tensor("temperature", temperature, FLOATS, draws, rows)
-    if not t >= 0:
-        raise ValueError(f"temperature is {t}, but must be at least 0")
+    if not 0 <= t <= 1e38:
+        raise ValueError(f"temperature is {t}, but must be from 0 to 1e38")
     k, ks = check_top_k(top_k, vocabulary, draws, rows)
     p, ps = check_fraction("top_p", top_p, draws, rows)
     m, ms = check_fraction("min_p", min_p, draws, rows)

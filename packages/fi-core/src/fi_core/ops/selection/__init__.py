@@ -82,7 +82,7 @@ def top_k_page_table_transform(
         raise ValueError(f"src_page_table has shape {tuple(table_shape)}, but needs {rows} rows, or row_to_batch")
     check_shape("lengths", lengths, INDICES, (rows,))
     _check_per_row(rows, row_to_batch=row_to_batch, row_starts=row_starts, page_table_row_starts=page_table_row_starts)
-    k, page_size = check_integer("k", k, 0), check_integer("page_size", page_size, 1, 2**30)
+    k, page_size = check_integer("k", k, 0, 2**30), check_integer("page_size", page_size, 1, 2**30)
     out = check_or_allocate("out", out, torch.int32, (rows, k), input)
     if out_raw_indices is not None:
         check_shape("out_raw_indices", out_raw_indices, INDICES, (rows, k))
@@ -111,7 +111,7 @@ def top_k_ragged_transform(
     check_shape("offsets", offsets, INDICES, (rows,))
     check_shape("lengths", lengths, INDICES, (rows,))
     _check_per_row(rows, row_starts=row_starts)
-    k = check_integer("k", k, 0)
+    k = check_integer("k", k, 0, 2**30)
     out = input.new_empty(rows, k, dtype=torch.int32)
     _select(input, row_starts, lengths, _last_wins(tie_break), offsets, None, None, None, 1, k, False, None, None, out)
     return out

@@ -16,15 +16,17 @@ from fi_core.ops.resident.kernels.lanes import (
     across_lanes,
     add,
     choose,
+    float_if,
     highest_bit,
     if_any_lane,
     key_of,
     value_of,
 )
-from fi_core.ops.resident.kernels.layout import BINS, VERDICT
+from fi_core.ops.resident.kernels.layout import BINS, EACH, GROUP, VERDICT
 from fi_core.ops.resident.kernels.memory import load_bytes, store_bytes
+from fi_core.ops.resident.kernels.settings import as_they_are
 
-_WHOLE_MASS = 0.999 * 2**31  # masses are added as integers, so that their order does not matter
+_WHOLE_MASS = 2.0**30  # masses are added as integers, so that their order does not matter
 
 
 def is_extreme(key):
@@ -40,7 +42,7 @@ class Cutter:
         self.floor = Int32((0 if holds_probabilities else MINUS_INFINITY) + (1 << self.grain))  # the least live key
 
     @cute.jit
-    def survey(self, k, weigher: cutlass.Constexpr = None, wants_mass=False):
+    def survey(self, k, weigher: cutlass.Constexpr = as_they_are, wants_mass=False):
         """The first pass. Gives the largest key, what `top_k` needs for a bound, and if wanted the live values' weight.
 
         `weigher(top)` gives the function that weighs values against the key `top`.
@@ -69,16 +71,19 @@ class Cutter:
             rank = pick(is_spare, 8 // distance, rank)
         # At least `rank` keys of each half of the warp reach its witness.
         halves = [across_lanes("min", pick(self.lane >> 4 == half, key, BEYOND)) for half in (0, 1)]
-        cut = pick(Boolean(wants_mass), self.floor, BEYOND)
-        mass = self.row.warp_mass(cut, weigher(top)) if weigher else Float32(0)
+        mass = float_if(wants_mass, lambda: self.row.warp_mass(self.floor, weigher(top)))
         tops, masses, *witnesses = self.cluster.share(top, mass.bitcast(Int32), *halves)
-        top = across_lanes("max", functools.reduce(cutlass.max, tops))
-        if weigher and not self.holds_probabilities:
-            masses = [
-                (x.bitcast(Float32) * weigher(top)(value_of(y))).bitcast(Int32)
-                for x, y in zip(masses, tops, strict=True)
-            ]
-        return top, (witnesses, (k + rank - 1) >> highest_bit(rank)), self.cluster.total(masses)
+        row_top = across_lanes("max", functools.reduce(cutlass.max, tops))
+
+        def row_mass():
+            if self.holds_probabilities:
+                return self.cluster.total(masses)
+            factors = [weigher(row_top)(value_of(key)) for key in tops]  # each warp weighed against its own top
+            return self.cluster.total(
+                [(x.bitcast(Float32) * y).bitcast(Int32) for x, y in zip(masses, factors, strict=True)]
+            )
+
+        return row_top, (witnesses, (k + rank - 1) >> highest_bit(rank)), float_if(wants_mass, row_mass)
 
     @cute.jit
     def _bound(self, top, witnesses, needed):
@@ -102,14 +107,19 @@ class Cutter:
         """The cut, and how many more than `k` live values reach it. If any do, they equal it."""
         witnesses, needed = evidence
         zoom = pick(2 * needed >= k, 2, 0)  # a witness of one or two keys lies close below the cut
-        return self._narrow(self._bound(top, witnesses, needed), top, k, lambda _: Int32(1), zoom)
+        return self._narrow(self._bound(top, witnesses, needed), top, k, lambda *_: Int32(1), zoom)
 
     def nucleus(self, p, top, total):
         """The largest key that values of `p` times the row's `total` reach."""
         negligible = (1 - p) * total / Float32(2 * self.row.length)
         low = cutlass.max(cutlass.min(key_of(negligible), top) & -1 << self.grain, self.floor)
-        scale, needed = _WHOLE_MASS / total, cutlass.max(_rounded(p * _WHOLE_MASS), 1)
-        return self._narrow(low, top, needed, lambda x: _rounded(x * scale), Int32(0))[0]
+        scale, needed = _WHOLE_MASS / total, cutlass.max(_floor_of(p, _WHOLE_MASS, 0.999), 1)
+
+        def amount_of(value, index):
+            """Each place rounds at its own fraction, so that many tiny masses still add up."""
+            return _floor_of(value, scale, Float32(EACH * self.lane + index) / GROUP)
+
+        return self._narrow(low, top, needed, amount_of, Int32(0))[0]
 
     @cute.jit
     def _narrow(self, low, top, needed, amount_of: cutlass.Constexpr, zoom):
@@ -135,9 +145,9 @@ class Cutter:
             return state
 
         def add_all(values, distances):
-            for value, distance in zip(values, distances, strict=True):
-                index = Int32(cutlass.min(distance >> Uint32(shift), Uint32(BINS - 1)))
-                self.cluster.add_to_bin(index, amount_of(value), distance <= span)
+            for index, distance in enumerate(distances):
+                found = Int32(cutlass.min(distance >> Uint32(shift), Uint32(BINS - 1)))
+                self.cluster.add_to_bin(found, amount_of(values[index], index), distance <= span)
 
         self.row.fold(low, visit, Int32(0))
 
@@ -198,6 +208,7 @@ class Cutter:
         return cut
 
 
-def _rounded(value):
-    instruction = "cvt.rni.s32.f32 {$w0}, {$r0};"
-    return cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[value], has_side_effects=False)
+def _floor_of(a, b, c):
+    """Of `a * b + c`."""
+    text = "{ .reg .f32 x; fma.rm.f32 x, {$r0}, {$r1}, {$r2}; cvt.rmi.s32.f32 {$w0}, x; }"
+    return cute.arch.inline_ptx(text, write_only_types=[Int32], read_only_args=[Float32(x) for x in (a, b, c)])

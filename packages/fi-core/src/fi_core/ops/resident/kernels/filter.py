@@ -45,7 +45,7 @@ class Rewrite:
 
     @cute.jit
     def cut(self, k, p):
-        top, evidence, total = self.cutter.survey(k, _as_they_are, ~(p >= 1))
+        top, evidence, total = self.cutter.survey(k, wants_mass=~(p >= 1))
         cut = self.cutter.floor
         if k < self.row.length:
             cut = self.cutter.keep_top_k(k, top, evidence)
@@ -61,7 +61,7 @@ class Rewrite:
         least = value_of(cut)
         if self.form == "mask":
             return self.store(lambda x: choose(x >= least, x, -math.inf))
-        scale = 1 / self.row.mass(cut, _same)
+        scale = 1 / self.row.mass(cut, lambda x: x)
         self.store(lambda x: choose(x >= least, x * scale, 0.0))
 
     def softmax(self, inverse_temperature):
@@ -85,11 +85,3 @@ class Rewrite:
             address = self.target + row.offset(step, token, self.dtype.width // 8)
             is_inside = step * GROUP + token < row.tokens if count == 1 else None
             store_values("global", address, self.dtype, [result_of(x) for x in values], is_inside)
-
-
-def _as_they_are(top):
-    return _same
-
-
-def _same(value):
-    return value

@@ -61,6 +61,15 @@ def if_any_lane(condition, action: cutlass.Constexpr, *arguments):
         action(*arguments)
 
 
+@cute.jit
+def float_if(condition, compute_it: cutlass.Constexpr):
+    """Or else 0, without computing it."""
+    value = Float32(0)
+    if condition:
+        value = compute_it()
+    return value
+
+
 def lowest_bit(word):
     return compute("clz.b32", compute("brev.b32", word))
 

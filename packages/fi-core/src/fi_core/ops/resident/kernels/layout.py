@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 GROUP = 256  # neighbouring tokens, which a warp handles in one step
+EACH = GROUP // 32  # of them, for a lane
 MOST_STEPS = 32  # a lane keeps the facts of one
 MOST_BLOCKS, MOST_WARPS = 8, 128  # in a cluster
 SM_WARPS = 28  # which leaves a thread 72 registers

@@ -22,10 +22,8 @@ from fi_core.ops.resident.kernels.lanes import (
     sum_of_lanes,
     value_of,
 )
-from fi_core.ops.resident.kernels.layout import GROUP
+from fi_core.ops.resident.kernels.layout import EACH, GROUP
 from fi_core.ops.resident.kernels.memory import load_bytes, load_values, store_values
-
-EACH = GROUP // 32
 
 
 class Row:

@@ -20,10 +20,18 @@ from fi_core.ops.resident.kernels.lanes import (
     sum_of_lanes,
     value_of,
 )
-from fi_core.ops.resident.kernels.layout import GROUP
+from fi_core.ops.resident.kernels.layout import EACH, GROUP
 from fi_core.ops.resident.kernels.memory import address_of, load_values
-from fi_core.ops.resident.kernels.row import EACH, Row
-from fi_core.ops.resident.kernels.settings import Stream, log2_weigher, setting, top_k_of, waiting_time, weigher
+from fi_core.ops.resident.kernels.row import Row
+from fi_core.ops.resident.kernels.settings import (
+    Stream,
+    as_they_are,
+    log2_weigher,
+    setting,
+    top_k_of,
+    waiting_time,
+    weigher,
+)
 
 _agreed = cute.arch.vote_any_sync  # tells the compiler that all lanes branch alike
 
@@ -89,12 +97,12 @@ class Draw:
         return self.stream.words(-(2**31) + ((attempt >> 2 & 255) << 23) + self.first_group + self.lane)
 
     def weigher(self, top):
-        return (lambda x: x) if self.from_probs else weigher(top, 1 / self.temperature)
+        return as_they_are(top) if self.from_probs else weigher(top, 1 / self.temperature)
 
     def min_p_cut(self, top):
         if self.from_probs:
             return key_of(cute.arch.fmax(self.min_p * value_of(top), 0.0))
-        drop = approximate("lg2", self.min_p) * math.log(2) * self.temperature
+        drop = cute.arch.fmin(approximate("lg2", self.min_p), 0.0) * math.log(2) * self.temperature
         return pick(self.min_p >= 1, top, key_of(cute.arch.fmax(value_of(top) + drop, -math.inf)))
 
     @cute.jit
@@ -149,7 +157,7 @@ class Draw:
         while is_open:
             mass, group = self.race_groups(top, cut, words[0])
             if const_expr(self.from_probs):
-                if _agreed((top == BEYOND) & is_extreme(key_of(mass))):
+                if _agreed((attempt == 0) & (top == BEYOND) & is_extreme(key_of(mass))):
                     top = self.cutter.survey(self.k)[0]
                     mass, group = self.race_groups(top, cut, words[0])
             whole, total = choose(whole > 0, whole, mass), choose(total > 0, total, mass)

@@ -32,6 +32,11 @@ def weigher(top, inverse_temperature):
     return lambda logit: approximate("ex2", log2_weight(logit))
 
 
+def as_they_are(top):
+    """The `weigher` of probabilities."""
+    return lambda probability: probability
+
+
 class Stream:
     def __init__(self, seed, seeds, offset, offsets, index, draws):
         """Draws that share a seed and an offset differ by their place in the batch."""
