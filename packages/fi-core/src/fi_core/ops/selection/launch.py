@@ -11,7 +11,6 @@ from fi_core.sizes import next_power_of_2
 
 _KERNELS = "fi_core.ops.selection.kernels"
 _SHORTEST_SORT, _LONGEST_SORT = 64, 4096
-_KEYS_PER_THREAD = 8
 _REGISTERS = 128  # without a limit, some versions of ptxas aim at 64 and spill
 _RANKS = dict(
     scores=2, starts=1, lengths=1, offsets=1, page_table=2, table_rows=1, table_starts=1, values=2, indices=2, mapped=2
@@ -33,11 +32,9 @@ def _general_spec(arch: int, *dtypes: torch.dtype | None) -> Spec:
 @functools.cache
 def _sort_spec(arch: int, dtype: torch.dtype, index_dtype: torch.dtype, size: int) -> Spec:
     arguments = dict(values=_free_view(dtype, 2), indices=_free_view(index_dtype, 2))
-    threads = max(size // _KEYS_PER_THREAD, 32)
+    threads = min(size // 2, 1024)
     constants = dict(BITS=size.bit_length() - 1, THREADS=threads)
-    return Spec(
-        f"{_KERNELS}.sort:sort_rows", arch, arguments, constants, dict(num_warps=threads // 32, maxnreg=_REGISTERS)
-    )
+    return Spec(f"{_KERNELS}.sort:sort_rows", arch, arguments, constants, dict(num_warps=threads // 32, maxnreg=64))
 
 
 def _sort_in_torch(values: Tensor, indices: Tensor) -> None:

@@ -88,7 +88,7 @@ class Cutter:
     @cute.jit
     def _bound(self, top, witnesses, needed):
         """A key that `needed` of the witnesses reach, and not many more. With too few, a guess."""
-        is_enough = needed <= 2 * self.cluster.layout.warps
+        is_enough = 2 * needed <= 3 * self.cluster.layout.warps  # each has two, and the lowest are poor bounds
         reach = ((16 if self.holds_probabilities else 4) << 23) - (1 << self.grain)  # in binades
         low = across_lanes("min", functools.reduce(cutlass.min, witnesses[0] + witnesses[1]))
         low = pick(is_enough, cutlass.max(low, self.floor), cutlass.max(top, self.floor + reach) - reach)
