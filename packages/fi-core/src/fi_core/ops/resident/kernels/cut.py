@@ -19,6 +19,7 @@ from fi_core.ops.resident.kernels.lanes import (
     float_if,
     highest_bit,
     if_any_lane,
+    inverse,
     key_of,
     value_of,
 )
@@ -111,13 +112,13 @@ class Cutter:
 
     def nucleus(self, p, top, total):
         """The largest key that values of `p` times the row's `total` reach."""
-        negligible = (1 - p) * total / Float32(2 * self.row.length)
+        negligible = (1 - p) * total * inverse(Float32(2 * self.row.length))
         low = cutlass.max(cutlass.min(key_of(negligible), top) & -1 << self.grain, self.floor)
-        scale, needed = _WHOLE_MASS / total, cutlass.max(_floor_of(p, _WHOLE_MASS, 0.999), 1)
+        scale, needed = _WHOLE_MASS * inverse(total), cutlass.max(_floor_of(p, _WHOLE_MASS, 0.999), 1)
 
         def amount_of(value, index):
             """Each place rounds at its own fraction, so that many tiny masses still add up."""
-            return _floor_of(value, scale, Float32(EACH * self.lane + index) / GROUP)
+            return _floor_of(value, scale, Float32(EACH * computed_here(self.lane) + index) / GROUP)
 
         return self._narrow(low, top, needed, amount_of, Int32(0))[0]
 

@@ -5,9 +5,10 @@ import math
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
+from fi_core.kernels.cute_parts import computed_here
 from fi_core.ops.resident.kernels.cluster import Cluster, RowKernel
 from fi_core.ops.resident.kernels.cut import Cutter
-from fi_core.ops.resident.kernels.lanes import choose, value_of
+from fi_core.ops.resident.kernels.lanes import choose, inverse, value_of
 from fi_core.ops.resident.kernels.layout import GROUP
 from fi_core.ops.resident.kernels.memory import address_of, load_values, store_values
 from fi_core.ops.resident.kernels.row import Row
@@ -56,17 +57,17 @@ class Rewrite:
 
     def run(self, temperature, k, p):
         if self.form == "softmax":
-            return self.softmax(choose(temperature > 0, 1 / temperature, 0.0))
+            return self.softmax(choose(temperature > 0, inverse(temperature), 0.0))
         cut = self.cut(k, p)
         least = value_of(cut)
         if self.form == "mask":
             return self.store(lambda x: choose(x >= least, x, -math.inf))
-        scale = 1 / self.row.mass(cut, lambda x: x)
+        scale = inverse(self.row.mass(cut, lambda x: x))
         self.store(lambda x: choose(x >= least, x * scale, 0.0))
 
     def softmax(self, inverse_temperature):
         top, _, mass = self.cutter.survey(Int32(1), lambda top: weigher(top, inverse_temperature), True)
-        weigh, scale = weigher(top, inverse_temperature), 1 / mass
+        weigh, scale = weigher(top, inverse_temperature), inverse(mass)
         self.store(lambda x: choose(x > -math.inf, weigh(x) * scale, 0.0))
 
     @cute.jit
@@ -79,8 +80,8 @@ class Rewrite:
             self._store_runs(step, 1, result_of)
 
     def _store_runs(self, step, count, result_of):
-        row = self.row
-        runs = [(x, load_values("shared", row.address(step, x), row.dtype, count)) for x in row.runs(count)]
+        row, tokens = self.row, map(computed_here, self.row.runs(count))
+        runs = [(x, load_values("shared", row.address(step, x), row.dtype, count)) for x in tokens]
         for token, values in runs:
             address = self.target + row.offset(step, token, self.dtype.width // 8)
             is_inside = step * GROUP + token < row.tokens if count == 1 else None

@@ -34,6 +34,11 @@ def approximate(function, value):
     return cute.arch.inline_ptx(instruction, write_only_types=[Float32], read_only_args=[value], has_side_effects=False)
 
 
+def inverse(value):
+    """To one bit, and exact for powers of two. A division would be a call, which costs registers."""
+    return approximate("rcp", value)
+
+
 def largest(values):
     """NaN is passed over."""
     return functools.reduce(cute.arch.fmax, values, Float32(-math.inf))

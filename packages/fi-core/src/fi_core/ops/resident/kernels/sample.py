@@ -16,6 +16,7 @@ from fi_core.ops.resident.kernels.lanes import (
     approximate,
     best_of,
     choose,
+    inverse,
     key_of,
     sum_of_lanes,
     value_of,
@@ -90,14 +91,14 @@ class Draw:
         self.min_p = choose(self.is_greedy, 1.0, cute.arch.fmin(cute.arch.fmax(min_p, 0.0), 1.0))
         self.has_k, self.has_p = (k < row.length) & ~self.is_greedy, ~(self.p >= 1)
         self.first_group = row.first >> 8
-        self.first_words = [computed_here(word) for word in self.group_words(0)]  # while the row loads
+        self.first_word = computed_here(self.group_word(Int32(0)))  # while the row loads
 
-    def group_words(self, attempt):
-        """They serve four attempts."""
-        return self.stream.words(-(2**31) + ((attempt >> 2 & 255) << 23) + self.first_group + self.lane)
+    def group_word(self, attempt):
+        a, b, c, d = self.stream.words(-(2**31) + ((attempt >> 2 & 255) << 23) + self.first_group + self.lane)
+        return pick(attempt & 2 == 0, pick(attempt & 1 == 0, a, b), pick(attempt & 1 == 0, c, d))
 
     def weigher(self, top):
-        return as_they_are(top) if self.from_probs else weigher(top, 1 / self.temperature)
+        return as_they_are(top) if self.from_probs else weigher(top, inverse(self.temperature))
 
     def min_p_cut(self, top):
         if self.from_probs:
@@ -126,9 +127,8 @@ class Draw:
 
     def score(self, weight, word):
         """As an Int32. What has no weight never wins, and in a greedy row all else ties."""
-        return pick(
-            weight > 0, pick(self.is_greedy, 0, (weight * approximate("rcp", waiting_time(word))).bitcast(Int32)), -1
-        )
+        score = (weight * inverse(waiting_time(word))).bitcast(Int32)
+        return pick(weight > 0, pick(self.is_greedy, 0, score), -1)
 
     def race_groups(self, top, cut, word):
         """The weight of what reaches `cut`, and the winning group."""
@@ -153,13 +153,13 @@ class Draw:
     def run(self, joint, out, valid, logprobs):
         top, cut, whole, total = self.filter(joint, logprobs is not None)
         token, key, is_owner = Int32(0), Int32(0), Boolean(self.cluster.warp == 0)
-        attempt, words, is_open = Int32(0), self.first_words, Boolean(True)
+        attempt, word, is_open = Int32(0), self.first_word, Boolean(True)
         while is_open:
-            mass, group = self.race_groups(top, cut, words[0])
+            mass, group = self.race_groups(top, cut, word)
             if const_expr(self.from_probs):
                 if _agreed((attempt == 0) & (top == BEYOND) & is_extreme(key_of(mass))):
                     top = self.cutter.survey(self.k)[0]
-                    mass, group = self.race_groups(top, cut, words[0])
+                    mass, group = self.race_groups(top, cut, word)
             whole, total = choose(whole > 0, whole, mass), choose(total > 0, total, mass)
             is_open = _agreed(mass > 0)
             if is_open:
@@ -173,9 +173,8 @@ class Draw:
                 if is_open:
                     mass = self.row.mass(cut, self.weigher(top))
                     is_open = _agreed((mass > 0) & ~(mass < self.p * total))
-                words = [*words[1:], words[0]]
-                if attempt & 3 == 0:
-                    words = self.group_words(attempt)
+                if is_open:
+                    word = self.group_word(attempt)
         if is_owner & (self.lane == 0):
             self.store(token, key, attempt > 0, top, whole, out, valid, logprobs)
 
@@ -185,5 +184,5 @@ class Draw:
         if valid is not None:
             valid[index] = valid.element_type(is_valid)
         if logprobs is not None:
-            log2_weight = log2_weigher(top, 1 / self.temperature)(value_of(key))
+            log2_weight = log2_weigher(top, inverse(self.temperature))(value_of(key))
             logprobs[index] = choose(is_valid, log2_weight * math.log(2) - cute.math.log(whole), math.nan)
