@@ -24,9 +24,8 @@ class SfLayout(enum.IntEnum):
 
 
 def _layout(name: str, layout: SfLayout) -> str:
-    if not (isinstance(layout, int) and 0 <= layout <= 2):
-        raise ValueError(f"{name} is {layout!r}, but must be an SfLayout")
-    return ("128x4", "8x4", "linear")[int(layout)]
+    # As a plain int, since torch 2.11 cannot compile the comparison of an enum.
+    return ("128x4", "8x4", "linear")[check_integer(name, layout, 0, 2)]
 
 
 def _global_scale(name: str, scale: Tensor, device: torch.device, groups: int = 1) -> Tensor:

@@ -101,6 +101,8 @@ def experts(
     """
     if hidden.dtype is torch.float32:
         raise ValueError("hidden has dtype torch.float32, but on a GPU needs torch.bfloat16 or torch.float16")
+    if not is_summed and weights.device != hidden.device:  # no kernel reads them, so none would refuse them
+        raise ValueError(f"weights is on {weights.device}, but must be on {hidden.device}")
     (tokens, top_k), width = ids.shape, out.shape[1]
     if not tokens:
         return
