@@ -47,6 +47,8 @@ _METHOD = f"""\
 - In `gemm-variants`, `g32` is 32 groups of uneven sizes, and `m` counts the rows of them all.
 - `moe` and `moe-models` include routing, and their floors count only the experts that are hit. Each set of inputs picks
   other experts from one copy of the weights. With `skewed` routing, the busiest gets four to eight times its share.
+- Sampling rows have 151,936 fp32 scores from normal logits of deviation 3, unless the row says otherwise.
+- `fi + our quantize` is FlashInfer's norm or activation and then our quantiser, where its fused form is not timed.
 - `host` rows and `eager` rows are the CPU time of an eager call: the best of {ROUNDS} batches of {HOST_BATCH} calls.
 - The floor is the time that the row's bytes or its FLOPs need, whichever is longer, at rates that tuned code sustains
   ({_CEILINGS}). A perfect stream can beat it slightly.
