@@ -31,8 +31,8 @@ class RowKernel:
         dtypes = [None if arguments[place] is None else arguments[place].dtype for place in self._tensors]
         return gpu.try_launch(self._spec(shape[0] > 1, *dtypes, **constants), (clusters, *shape), *arguments)
 
-    @functools.cache  # noqa: B019  # a kernel lives as long as the process
-    def _spec(self, is_clustered: bool, *dtypes: torch.dtype, **constants: int | str) -> Spec:
+    def kinds(self, *dtypes: torch.dtype | None) -> dict[str, Argument]:
+        """A spec's arguments, for tensors of these dtypes. Rows may start anywhere, so none counts on alignment."""
         kinds: dict[str, Argument] = {}
         remaining = iter(dtypes)
         for name, kind in self._arguments.items():
@@ -41,6 +41,11 @@ class RowKernel:
             else:
                 dtype = next(remaining)
                 kinds[name] = None if dtype is None else view(dtype, *[None] * kind, aligned=False)
+        return kinds
+
+    @functools.cache  # noqa: B019  # a kernel lives as long as the process
+    def _spec(self, is_clustered: bool, *dtypes: torch.dtype, **constants: int | str) -> Spec:
+        kinds = self.kinds(*dtypes)
         constants |= dict(itemsize=dtypes[0].itemsize, has_mask=bool(kinds.get("mask")), is_clustered=is_clustered)
         return Spec(self._name, 90, kinds, constants, compiler="cute")
 

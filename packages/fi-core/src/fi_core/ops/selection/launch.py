@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_core.gpu import Gpu
-from fi_core.jit.spec import Argument, Spec, View, view
+from fi_core.jit.spec import Spec, view
 from fi_core.ops.resident.launch import SELECT
 from fi_core.ops.selection.reference import descending_order
 from fi_core.sizes import next_power_of_2
@@ -12,26 +12,19 @@ from fi_core.sizes import next_power_of_2
 _KERNELS = "fi_core.ops.selection.kernels"
 _SHORTEST_SORT, _LONGEST_SORT = 64, 4096
 _REGISTERS = 128  # without a limit, some versions of ptxas aim at 64 and spill
-_RANKS = dict(
-    scores=2, starts=1, lengths=1, offsets=1, page_table=2, table_rows=1, table_starts=1, values=2, indices=2, mapped=2
-)
-
-
-def _free_view(dtype: torch.dtype | None, rank: int) -> View | None:
-    """Starts and k are arbitrary, so no access can count on alignment."""
-    return None if dtype is None else view(dtype, *[None] * rank, aligned=False)
 
 
 @functools.cache
 def _general_spec(arch: int, *dtypes: torch.dtype | None) -> Spec:
-    tensors = {name: _free_view(dtype, rank) for (name, rank), dtype in zip(_RANKS.items(), dtypes, strict=True)}
-    arguments: dict[str, Argument] = dict(**tensors, last_wins="int32", page_size="int32", k="int32", errors="int64")
+    arguments = SELECT.kinds(*dtypes)
     return Spec(f"{_KERNELS}.choose:choose", arch, arguments, dict(LANES=2048), dict(num_warps=16, maxnreg=_REGISTERS))
 
 
 @functools.cache
 def _sort_spec(arch: int, dtype: torch.dtype, index_dtype: torch.dtype, size: int) -> Spec:
-    arguments = dict(values=_free_view(dtype, 2), indices=_free_view(index_dtype, 2))
+    arguments = dict(
+        values=view(dtype, None, None, aligned=False), indices=view(index_dtype, None, None, aligned=False)
+    )
     threads = min(size // 2, 1024)
     constants = dict(BITS=size.bit_length() - 1, THREADS=threads)
     return Spec(f"{_KERNELS}.sort:sort_rows", arch, arguments, constants, dict(num_warps=threads // 32, maxnreg=64))

@@ -45,13 +45,6 @@ def words_of(stream, tokens):
 
 
 @triton.jit
-def words_from(stream, first, COUNT: tl.constexpr):
-    """`words_of` the tokens from `first`, a multiple of 4, at a quarter of the cost."""
-    a, b, c, d = _philox(stream, first // 4 + tl.arange(0, COUNT // 4))
-    return tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
-
-
-@triton.jit
 def waiting_times(words):
     """Exponential variates, finite and above 0. The shortest decide a draw, so a series keeps all their bits."""
     u = tl.minimum((words.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
