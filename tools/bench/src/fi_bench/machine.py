@@ -22,6 +22,7 @@ _MODULES = {  # by distribution
     "flashinfer-python": "flashinfer",
     "flash-attn-4": "flash_attn.cute",
     "sgl-deep-gemm": "deep_gemm",
+    "sgl-flash-mla": "flash_mla",
     "humming-kernels": "humming",
 }
 
