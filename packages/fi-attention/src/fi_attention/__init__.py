@@ -48,6 +48,7 @@ from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
 from fi_attention.kv_cache import append_paged_kv_cache, get_batch_indices_positions, get_cache_slots, get_seq_lens
 from fi_attention.merge import merge_state, merge_state_in_place, merge_states
+from fi_attention.mla import latent_attention
 from fi_attention.rope import apply_rope_with_cos_sin_cache, apply_rope_with_cos_sin_cache_inplace, rope_and_cache
 
 __all__ = [
@@ -74,6 +75,7 @@ __all__ = [
     "fmha_v2_prefill_deepseek",
     "get_batch_indices_positions",
     "get_seq_lens",
+    "latent_attention",
     "merge_state",
     "merge_state_in_place",
     "merge_states",

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from fi_attention.gqa import launch, reference
+from fi_attention.gqa.arguments import ROW_DTYPES, check_rows, one_element
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.kernels.work import MAX_KEYS
 from fi_attention.gqa.mask import Mask, check_mask
 from fi_core import Operator, public
-from fi_core.checks import FLOATS, FP8S, check_integer, check_or_allocate, check_shape, check_tensor
+from fi_core.checks import FP8S, check_integer, check_tensor
+
+__all__ = ["MAX_HEAD_SIZE", "ROW_DTYPES", "attention", "one_element"]
 
 MAX_HEAD_SIZE = 512
-ROW_DTYPES = (*FLOATS, torch.float8_e4m3fn)  # of q and out
 _ONE_REQUEST, _NO_MASK = Batch(), Mask()
 _attention = Operator("attention", reference=reference.attention, launcher=launch.attention, writes=["out", "lse"])
 
@@ -32,12 +34,6 @@ class Options(TypedDict, total=False):
     out: Tensor | None
     out_dtype: torch.dtype | None
     lse: Tensor | None
-
-
-def one_element(name: str, scale: Tensor) -> Tensor:
-    if check_tensor(name, scale, (torch.float32,)).numel() != 1:
-        raise ValueError(f"{name} has shape {tuple(scale.shape)}, but must be a float or hold one element")
-    return scale if scale.ndim == 1 else scale.view(1)
 
 
 @overload
@@ -115,8 +111,6 @@ def attention(
         raise ValueError(f"v has shape {tuple(v_shape)}, but must match k, {tuple(k_shape)}, up to the head size")
     if not (0 < size <= MAX_HEAD_SIZE and 0 < v_size <= MAX_HEAD_SIZE):
         raise ValueError(f"q and v have head sizes {size} and {v_size}, but need sizes from 1 to {MAX_HEAD_SIZE}")
-    if q_indptr is None and (tokens % requests if requests else tokens):
-        raise ValueError(f"q has {tokens} rows, but with no q_indptr it needs the same number for each of {requests}")
 
     if mask is None:
         mask = _NO_MASK
@@ -126,29 +120,12 @@ def attention(
         window = min(check_integer("window", window, 0), MAX_KEYS)
     if isinstance(soft_cap, Real) and not 0 < float(soft_cap) < math.inf:  # the operator refuses other types
         raise ValueError(f"soft_cap is {soft_cap}, but must be positive and finite, or None")
-    if sinks is not None:
-        check_shape("sinks", sinks, (torch.float32,), (heads,))
-    device_scale: Tensor | None = None
-    device_out_scale: Tensor | None = None
-    if scale is None:
-        scale = size**-0.5
-    elif not isinstance(scale, float) and isinstance(scale, Tensor):  # the first test is the quicker
-        device_scale, scale = one_element("scale", scale), 1.0
-    if not isinstance(out_scale, float) and isinstance(out_scale, Tensor):
-        device_out_scale, out_scale = one_element("out_scale", out_scale), 1.0
-
-    if out_dtype is None:
-        out_dtype = dtype if out is None else getattr(out, "dtype", dtype)
-    if out_dtype not in ROW_DTYPES:
-        raise ValueError(f"out has dtype {out_dtype}, but needs {' or '.join(map(str, ROW_DTYPES))}")
-    out = check_or_allocate("out", out, out_dtype, (tokens, heads, v_size), q)
-    if lse is not None:
-        check_shape("lse", lse, (torch.float32,), (tokens, heads))
-    elif return_lse:
-        lse = q.new_empty((tokens, heads), dtype=torch.float32)
+    scale, out_scale, device_scale, device_out_scale, out, out_dtype, lse = check_rows(
+        q, (tokens, heads, v_size), requests if q_indptr is None else None, sinks,
+        size**-0.5 if scale is None else scale, out_scale, out, out_dtype, lse, return_lse,
+    )  # fmt: skip
     _attention(
         q, k, v, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens, causal, scale, out_scale, out, lse, window,
-        *mask, soft_cap, sinks, device_scale, device_out_scale, None if out_dtype is dtype else out_dtype,
-        batch_invariant,
+        *mask, soft_cap, sinks, device_scale, device_out_scale, out_dtype, batch_invariant,
     )  # fmt: skip
     return (out, lse) if return_lse and lse is not None else out

@@ -47,14 +47,24 @@ class Batch(NamedTuple):
     def paged(
         kv_indptr: torch.Tensor,
         page_ids: torch.Tensor,
-        last_page_len: torch.Tensor,
+        last_page_len: torch.Tensor | None = None,
         q_indptr: torch.Tensor | None = None,
+        *,
+        kv_lens: torch.Tensor | None = None,
     ) -> "Batch":
-        """Request `b` owns the pages `page_ids[kv_indptr[b]:kv_indptr[b + 1]]`, with `last_page_len[b]` in the last."""
+        """Request `b` owns the pages `page_ids[kv_indptr[b]:kv_indptr[b + 1]]`, with `last_page_len[b]` in the last.
+
+        Or give `kv_lens` in place of `last_page_len`: its keys are then the first `kv_lens[b]` in those pages.
+        """
         requests = _count_requests("kv_indptr", kv_indptr)
         check_tensor("page_ids", page_ids, INDICES, 1)
-        check_shape("last_page_len", last_page_len, INDICES, (requests,))
-        return Batch(requests, _checked_queries(q_indptr, requests), kv_indptr, page_ids, last_page_len)
+        if kv_lens is None:
+            check_shape("last_page_len", last_page_len, INDICES, (requests,))
+        elif last_page_len is None:
+            check_shape("kv_lens", kv_lens, INDICES, (requests,))
+        else:
+            raise ValueError("last_page_len and kv_lens are both given, but a batch needs only one of them")
+        return Batch(requests, _checked_queries(q_indptr, requests), kv_indptr, page_ids, last_page_len, kv_lens)
 
     @staticmethod
     def from_table(page_table: torch.Tensor, kv_lens: torch.Tensor, q_indptr: torch.Tensor | None = None) -> "Batch":

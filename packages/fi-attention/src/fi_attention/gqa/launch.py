@@ -81,7 +81,10 @@ def attention(
                 block, window, requests, q_shape[0], heads, kernels.workers, slots,
             )  # fmt: skip
         if kernels is general.kernels:
-            gpu.launch(kernels.attend, grid, q, k, v, page_ids, mask_bits, *tensors, plan, partials, *numbers, section)
+            gpu.launch(
+                kernels.attend, grid, q, k, v, None, None, page_ids, mask_bits, *tensors, plan, partials, *numbers,
+                None, section,
+            )  # fmt: skip
         elif not gpu.try_launch(
             kernels.attend, grid, q, k, v, *tables, *tensors, partials, *numbers, window, requests,
             q_indptr, plan, section,

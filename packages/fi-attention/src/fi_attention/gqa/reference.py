@@ -21,16 +21,19 @@ def _owned_keys(
         spans = [(0, len(k))] if kv_indptr is None else _spans("kv_indptr", kv_indptr, len(k))
         return [(torch.arange(start, end, device=k.device), end - start) for start, end in spans]
     page_size = k.shape[1]
-    if kv_lens is not None:
-        name, lengths, owned = "kv_lens", kv_lens.tolist(), list(page_ids)
-        counts, limit = lengths, page_ids.shape[1] * page_size
+    if kv_indptr is None:
+        owned = list(page_ids)
     else:
-        assert kv_indptr is not None and last_page_len is not None
         owned = [page_ids[start:end] for start, end in _spans("kv_indptr", kv_indptr, len(page_ids))]
+    if kv_lens is not None:
+        name, counts, limits = "kv_lens", kv_lens.tolist(), [len(pages) * page_size for pages in owned]
+        lengths = counts
+    else:
+        assert last_page_len is not None
         counts = [last if len(pages) else 0 for pages, last in zip(owned, last_page_len.tolist(), strict=True)]
         lengths = [max(len(pages) - 1, 0) * page_size + last for pages, last in zip(owned, counts, strict=True)]
-        name, limit = "last_page_len", page_size
-    for request, count in enumerate(counts):
+        name, limits = "last_page_len", [page_size] * len(owned)
+    for request, (count, limit) in enumerate(zip(counts, limits, strict=True)):
         if not 0 <= count <= limit:
             raise ValueError(f"{name}[{request}] is {count}, but must be from 0 to {limit}")
     return list(zip(owned, lengths, strict=True))
@@ -118,6 +121,8 @@ def attention(
         oldest = 0 if window is None else max(q_offset - kv_offset - window, 0)
         key = torch.arange(kv_len, device=q.device)[oldest:]
         keys, values = _gather(k, pages, key, request), _gather(v, pages, key, request)
+        if k.shape[-1] < q.shape[-1]:  # a latent key is its value, and then the part that k holds
+            keys = torch.cat([values, keys], -1)
         # A few queries at a time, so that the scores of a long prompt fit in memory.
         step = max(2**24 // max(heads * len(key), 1), 1)
         for start in range(first, end, step):

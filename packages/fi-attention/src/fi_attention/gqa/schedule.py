@@ -41,6 +41,12 @@ class Schedule(NamedTuple):
     general: Pieces
 
 
+def refuse_fp32(layer: specs.Layer) -> None:
+    for name, dtype in ("q", layer.q), ("out", layer.out):
+        if dtype is torch.float32:
+            raise ValueError(f"{name} has dtype torch.float32, but on a GPU it needs 16 bits or torch.float8_e4m3fn")
+
+
 def _decode(layer: specs.Layer, heads: int, mean_rows: float) -> Decode | None:
     rows, blocks = 8 if mean_rows <= 8 else specs.FEW_ROWS, max(layer.card.sm_count // heads, 1)
     spec = specs.hopper_decode(layer, rows) if mean_rows <= rows else None
@@ -66,14 +72,22 @@ def _is_whole(layer: specs.Layer, requests: int, tokens: int, keys: int) -> bool
     return keys <= tokens + unused_slots
 
 
-def _pieces(layer: specs.Layer, kernels: specs.Planned, heads: int, requests: int, tokens: int, keys: int) -> Pieces:
+def size_pieces(
+    layer: specs.Layer,
+    kernels: specs.Planned,
+    heads: int,
+    requests: int,
+    tokens: int,
+    keys: int,
+    never_split_keys: int = _NEVER_SPLIT_KEYS,
+) -> Pieces:
     """`keys` bounds a request's, and is 0 to forbid splits."""
-    tile_tokens, workers, is_hopper = kernels.rows // layer.group, kernels.workers, kernels.attend.compiler == "cute"
+    tile_tokens, workers, is_hopper = kernels.rows // kernels.group, kernels.workers, kernels.attend.compiler == "cute"
     tiles, wave = _most_tiles(layer, tile_tokens, requests, tokens), workers // heads
     slots = min(4 * workers, _MAX_PARTIAL_BYTES // (4 * kernels.rows * layer.partial_width)) // heads
     is_whole, likely = _is_whole(layer, requests, tokens, keys), _likely_tiles(tile_tokens, requests, tokens)
     # Whole prompts gain from splits only if they are long and leave most workers idle.
-    if keys <= _NEVER_SPLIT_KEYS or (is_whole and (keys <= 2048 or 2 * likely >= wave)):
+    if keys <= never_split_keys or (is_whole and (keys <= 2048 or 2 * likely >= wave)):
         slots = 0
 
     # About one wave of pieces needs no planner if they are short, or so finely cut that few workers stay idle.
@@ -117,9 +131,7 @@ def schedule(
     """`pages` bounds a request's, and `kinds` are the fields of a `Layer` from `q` on."""
     (tokens, q_heads, qk_size), (*slots, kv_heads, v_size) = q_shape, v_shape
     layer = specs.Layer(card, qk_size, v_size, q_heads // kv_heads, slots[1] if len(slots) == 2 else None, *kinds)
-    for name, dtype in ("q", layer.q), ("out", layer.out):
-        if dtype is torch.float32:
-            raise ValueError(f"{name} has dtype torch.float32, but on a GPU it needs 16 bits or torch.float8_e4m3fn")
+    refuse_fp32(layer)
     # An invariant call must not choose its kernel, or cut its keys, by the batch.
     mean_rows = math.inf if batch_invariant else tokens * layer.full_group / max(requests, 1)
     heads, keys = q_heads // layer.group, 0 if batch_invariant else pages * (layer.page_size or 1)
@@ -132,5 +144,7 @@ def schedule(
         hopper = specs.hopper_prefill(layer, True)
     general = specs.general(layer, few_rows=mean_rows <= specs.FEW_ROWS)
     return Schedule(
-        _decode(layer, kv_heads, mean_rows), hopper and _pieces(layer, hopper, *sizes), _pieces(layer, general, *sizes)
+        _decode(layer, kv_heads, mean_rows),
+        hopper and size_pieces(layer, hopper, *sizes),
+        size_pieces(layer, general, *sizes),
     )

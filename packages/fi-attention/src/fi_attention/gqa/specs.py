@@ -15,7 +15,10 @@ _KERNELS = "fi_attention.gqa.kernels"
 _BATCH = "kv_indptr page_ids last_page_len kv_lens"
 _RULE = "q_offsets kv_offsets mask_bits mask_indptr"
 _SCORING = "sinks device_scale device_out_scale"
-_GENERAL = f"q k v page_ids mask_bits {_SCORING} out lse plan partials errors scale out_scale soft_cap block section"
+_GENERAL = (
+    f"q k v q_rope k_rope page_ids mask_bits {_SCORING} out lse plan partials errors scale out_scale soft_cap block "
+    "rope_scale section"
+)
 _HOPPER = f"q k v {_BATCH} {_RULE} {_SCORING} out lse {{}} errors scale out_scale soft_cap block window requests {{}}"
 FEW_ROWS = 16
 TEAM_ROWS = 64  # of one warpgroup of the Hopper kernel
@@ -63,6 +66,12 @@ class Layer(NamedTuple):
     has_sinks: bool
     has_device_scale: bool
     has_device_out_scale: bool
+    rope_size: int | None = None  # of a latent cache, which has no axis of heads and whose keys are also its values
+
+    @property
+    def has_slots(self) -> bool:
+        """Whether `page_ids` holds each query's own token slots."""
+        return bool(self.page_ids and not self.kv_indptr and not self.kv_lens)
 
     @property
     def max_rows(self) -> int:
@@ -80,7 +89,7 @@ class Layer(NamedTuple):
 
     def alignment(self, tile_keys: int) -> int:
         """Of a piece's first key, so that no copy crosses a page."""
-        return math.gcd(self.page_size or 1, tile_keys)
+        return 1 if self.has_slots else math.gcd(self.page_size or 1, tile_keys)
 
 
 class Planned(NamedTuple):
@@ -90,6 +99,7 @@ class Planned(NamedTuple):
     attend: Spec
     merge: Spec
     rows: int
+    group: int
     workers: int  # blocks of the attention kernel that run at once
 
 
@@ -97,22 +107,25 @@ def largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(min(number, limit), 0, -1) if number % divisor == 0)
 
 
-def _arguments(layer: Layer, names: str) -> dict[str, Argument]:
+def arguments(layer: Layer, names: str) -> dict[str, Argument]:
     """The named arguments, in order. Any name not listed here is a count."""
 
     def table(dtype: torch.dtype | None, rank: int = 1) -> Argument:
         return view(dtype, *[None] * rank, aligned=False) if dtype else None
 
     slots = (None,) if layer.page_size is None else (None, layer.page_size)
+    heads, rope = (None,) if layer.rope_size is None else (), layer.rope_size
     known: dict[str, Argument] = {
         "q": view(layer.q, None, None, layer.qk_size),
-        "k": view(layer.kv, *slots, None, layer.qk_size),
-        "v": view(layer.kv, *slots, None, layer.v_size),
+        "k": view(layer.kv, *slots, *heads, layer.qk_size),
+        "v": view(layer.kv, *slots, None, layer.v_size) if heads else None,
+        "q_rope": view(layer.q, None, None, rope) if rope else None,
+        "k_rope": view(layer.kv, *slots, rope) if rope else None,
         # The planner reads only k's leading sizes, so one build serves every head size.
-        "cache": view(layer.kv, *slots, None, None, aligned=False),
+        "cache": view(layer.kv, *slots, *heads, None, aligned=False),
         "q_indptr": table(layer.q_indptr),
         "kv_indptr": table(layer.kv_indptr),
-        "page_ids": table(layer.page_ids, 2 if layer.kv_lens else 1),
+        "page_ids": table(layer.page_ids, 1 if layer.kv_indptr else 2),
         "last_page_len": table(layer.last_page_len),
         "kv_lens": table(layer.kv_lens),
         "q_offsets": table(layer.q_offsets),
@@ -131,52 +144,57 @@ def _arguments(layer: Layer, names: str) -> dict[str, Argument]:
         "stamp": "int64",
         "scale": "float32",
         "out_scale": "float32",
+        "rope_scale": "float32" if rope is not None and layer.kv.itemsize == 1 else None,
         "soft_cap": "float32" if layer.has_cap else None,
     }
     return {name: known.get(name, "int32") for name in names.split()}
 
 
-def _planned(layer: Layer, attend: Spec, rows: int, keys: int, blocks_per_sm: int) -> Planned:
+def planned(
+    layer: Layer, attend: Spec, rows: int, group: int, keys: int, blocks_per_sm: int, partial_cost: float | None = None
+) -> Planned:
+    """`partial_cost` is the time to store and merge a partial result, in tiles of keys."""
     plan = Spec(
         f"{_KERNELS}.general.planner:plan_pieces",
         layer.card.arch,
-        _arguments(
+        arguments(
             layer, f"cache q_indptr {_BATCH} {_RULE} plan errors block window requests tokens heads workers slots"
         ),
         dict(
-            TILE_TOKENS=rows // layer.group,
+            TILE_TOKENS=rows // group,
             TILE_KEYS=keys,
             ALIGNMENT=layer.alignment(keys),
             TWO_QUEUES=int(attend.compiler == "cute"),
-            PARTIAL_COST=max(rows * layer.v_size / (128 * keys), 1.0),  # storing and merging one, in tiles of keys
+            PARTIAL_COST=partial_cost or max(rows * layer.v_size / (128 * keys), 1.0),
         ),
         dict(maxnreg=128),
     )
     merge = Spec(
         f"{_KERNELS}.general.merge:merge_splits",
         layer.card.arch,
-        _arguments(layer, "plan partials out lse"),
-        dict(GROUP=layer.group, FEW_ROWS=min(512 // next_power_of_2(layer.v_size), rows // 4, 16)),
+        arguments(layer, "plan partials out lse"),
+        dict(GROUP=group, FEW_ROWS=min(512 // next_power_of_2(layer.v_size), rows // 4, 16)),
         dict(maxnreg=168),  # left to itself, the assembler spills to fit more blocks
     )
-    return Planned(plan, attend, merge, rows, blocks_per_sm * layer.card.sm_count)
+    return Planned(plan, attend, merge, rows, group, blocks_per_sm * layer.card.sm_count)
 
 
 @functools.cache
 def general(layer: Layer, few_rows: bool) -> Planned:
     rows = max(next_power_of_2(layer.group), FEW_ROWS) if few_rows else layer.max_rows
     widest = next_power_of_2(max(layer.qk_size, layer.v_size))
-    keys = min(8192 // widest, 64)  # 32 KB of keys and values at a time
+    keys = min((8192 if layer.rope_size is None else 16384) // widest, 64)  # 32 KB of keys and values at a time
     # Triton spends a stage on page ids. Both counts give one buffer of keys, which fits the 99 KB of small cards.
     stages, is_small = 2 if layer.page_size is None else 3, rows * widest <= 2048
+    fanout = layer.full_group // layer.group if layer.rope_size is None else 1  # a latent cache has no heads to pick
     attend = Spec(
         f"{_KERNELS}.general.attend:attend",
         layer.card.arch,
-        _arguments(layer, _GENERAL),
-        dict(GROUP=layer.group, FANOUT=layer.full_group // layer.group, ROWS=rows, KEYS=keys),
+        arguments(layer, _GENERAL),
+        dict(GROUP=layer.group, FANOUT=fanout, ROWS=rows, KEYS=keys, SLOTS=int(layer.has_slots)),
         dict(num_warps=8 if rows * widest > 8192 else 4, num_stages=stages, maxnreg=168 if is_small else 255),
     )
-    return _planned(layer, attend, rows, keys, 3 if is_small else 2)
+    return planned(layer, attend, rows, layer.group, keys, 3 if is_small else 2)
 
 
 @functools.cache
@@ -200,7 +218,7 @@ def hopper_prefill(layer: Layer, is_short: bool) -> Planned | None:
     attend = Spec(
         f"{_KERNELS}.hopper.prefill:PrefillAttention",
         layer.card.arch,
-        _arguments(layer, _HOPPER.format("partials", "q_indptr plan section")),
+        arguments(layer, _HOPPER.format("partials", "q_indptr plan section")),
         dict(
             group=layer.group,
             fanout=layer.full_group // layer.group,
@@ -210,7 +228,7 @@ def hopper_prefill(layer: Layer, is_short: bool) -> Planned | None:
         ),
         compiler="cute",
     )
-    return _planned(layer, attend, tiles.rows, tiles.keys, 1)
+    return planned(layer, attend, tiles.rows, layer.group, tiles.keys, 1)
 
 
 @functools.cache
@@ -225,7 +243,7 @@ def hopper_decode(layer: Layer, rows: int) -> Spec | None:
     return Spec(
         f"{_KERNELS}.decode.kernel:DecodeAttention",
         layer.card.arch,
-        _arguments(layer, _HOPPER.format("scratch", "stamp")),
+        arguments(layer, _HOPPER.format("scratch", "stamp")),
         dict(group=layer.full_group, rows=rows, step=step),
         compiler="cute",
     )

@@ -1,4 +1,4 @@
-"""The general attention kernel: any GPU, head size, page size and group."""
+"""The general attention kernel: any GPU, head size, page size and group, and latent caches."""
 
 import math
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fi_attention.gqa.kernels.general.records import UNSPLIT, finite_or_zero, padded, read_record, store_rows
-from fi_attention.gqa.kernels.general.requests import has_bad_page, locate
+from fi_attention.gqa.kernels.general.requests import has_bad_page, locate, locate_slots
 from fi_attention.gqa.kernels.general.sight import allowed_by_bits, horizon_of
 from fi_attention.gqa.kernels.work import TANH_REACH, TANH_SERIES, Header, Keys, Piece, Sight
 from fi_core.kernels.formats import widen
@@ -24,11 +24,14 @@ def _tanh(x):
 
 @triton.jit
 def attend(
-    q, k, v, page_ids, mask_bits, sinks, device_scale, device_out_scale, out, lse, plan, partials,
-    errors, scale, out_scale, soft_cap, block, section,
-    GROUP: tl.constexpr, FANOUT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    q, k, v, q_rope, k_rope, page_ids, mask_bits, sinks, device_scale, device_out_scale, out, lse, plan, partials,
+    errors, scale, out_scale, soft_cap, block, rope_scale, section,
+    GROUP: tl.constexpr, FANOUT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
-    """A block for each piece of `plan` and each head. The `section` heads that run together are neighbours."""
+    """A block for each piece of `plan` and each head. The `section` heads that run together are neighbours.
+
+    With no `v`, `k` is a latent cache: it has no axis of heads, and serves as the values too.
+    """
     index, head = tl.program_id(0) // section, tl.program_id(1) * section + tl.program_id(0) % section
     wait_for_inputs()
     piece, sight = Piece(*read_record(plan, index + 1, 8)), Sight(*read_record(plan, index + 1, 7, 8))
@@ -45,12 +48,15 @@ def attend(
     rows = tl.arange(0, ROWS)
     qk_columns, v_columns = tl.arange(0, padded(QK_SIZE))[None, :], tl.arange(0, padded(V_SIZE))[None, :]
     present = rows < piece.q_count * GROUP
-    where = (piece.q_first + rows[:, None] // GROUP, head * GROUP + rows[:, None] % GROUP, qk_columns)
-    queries = widen(tl.load(at(q, where), present[:, None] & (qk_columns < QK_SIZE), 0.0), DTYPE)
+    where = (piece.q_first + rows[:, None] // GROUP, head * GROUP + rows[:, None] % GROUP)
+    queries = widen(tl.load(at(q, where + (qk_columns,)), present[:, None] & (qk_columns < QK_SIZE), 0.0), DTYPE)
+    if q_rope is not None:
+        rope_columns = tl.arange(0, q_rope.shape[2])[None, :]
+        rope_queries = widen(tl.load(at(q_rope, where + (rope_columns,)), present[:, None], 0.0), DTYPE)
 
     failed = piece.failed != 0
     if keys.page_ids is not None:
-        failed |= has_bad_page(keys, piece, 128)
+        failed |= has_bad_page(keys, piece, SLOTS, 128)
     key_end = tl.where(failed, 0, piece.key_end)
     floor, horizon = sight.floor + rows // GROUP, tl.minimum(horizon_of(sight, block, rows // GROUP), key_end)
 
@@ -61,13 +67,30 @@ def attend(
         key = first + tl.arange(0, KEYS)
         # Slots past the end are never loaded: they may hold NaN, which a weight of zero would not remove.
         used = key < key_end
-        place = locate(keys, piece.origin, key, used) + (head // FANOUT,)
+        if SLOTS:
+            place, used = locate_slots(keys, piece.origin, key, used)
+        else:
+            place = locate(keys, piece.origin, key, used)
+        if v is not None:
+            place += (head // FANOUT,)
         k_tile = tl.load(at(keys.k, place + (qk_columns,)), used[:, None] & (qk_columns < QK_SIZE), 0.0)
-        v_tile = tl.load(at(v, place + (v_columns,)), used[:, None] & (v_columns < V_SIZE), 0.0)
-        scores = tl.dot(queries, widen(k_tile, DTYPE).T) * scale
+        if v is None:
+            k_tile = widen(k_tile, DTYPE)
+            v_tile = k_tile
+        else:
+            v_tile = tl.load(at(v, place + (v_columns,)), used[:, None] & (v_columns < V_SIZE), 0.0)
+        scores = None
+        if q_rope is not None:
+            rope_tile = tl.load(at(k_rope, place + (rope_columns,)), used[:, None], 0.0)
+            scores = tl.dot(rope_queries, widen(rope_tile, DTYPE).T)
+            if rope_scale is not None:
+                scores *= rope_scale
+        scores = tl.dot(queries, widen(k_tile, DTYPE).T, scores) * scale
         if soft_cap is not None:
             scores = soft_cap * _tanh(scores * (1 / soft_cap))
         visible = (key[None, :] >= floor[:, None]) & (key[None, :] < horizon[:, None])
+        if SLOTS:
+            visible &= used[None, :]
         if mask_bits is not None:
             visible &= allowed_by_bits(mask_bits, sight, rows // GROUP, present, first, key_end, KEYS)
         scores = tl.where(visible, scores, -float("inf"))

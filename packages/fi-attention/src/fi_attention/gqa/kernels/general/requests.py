@@ -1,4 +1,7 @@
-"""Where a request's keys lie. Every index is checked here before it is used."""
+"""Where a request's keys lie. Every index is checked here before it is used.
+
+A table of `page_ids` that comes with no lengths holds token slots: a row for each request, and an entry for each key.
+"""
 
 import triton
 import triton.language as tl
@@ -6,7 +9,7 @@ import triton.language as tl
 from fi_attention.gqa.kernels import work
 from fi_core.kernels.parts import at, report
 
-MAX_KEYS = tl.constexpr(work.MAX_KEYS)
+MAX_KEYS, NO_SLOT = tl.constexpr(work.MAX_KEYS), tl.constexpr(-1)
 
 
 @triton.jit
@@ -26,21 +29,27 @@ def find_keys(keys, request, present):
         else:
             origin, length, failed = read_span(keys.kv_indptr, request, present, keys.k.shape[0])
             report(keys.errors, "kv_indptr", failed)
+    elif keys.kv_indptr is None and keys.kv_lens is None:
+        origin, length, failed = request, tl.where(present, keys.page_ids.shape[1], 0), tl.zeros_like(present)
     else:
         page_size = keys.k.shape[1]
-        if keys.kv_lens is None:
-            origin, pages, failed = read_span(keys.kv_indptr, request, present, keys.page_ids.shape[0])
-            last = tl.load(at(keys.last_page_len, (request,)), present, 0)
-            failed |= pages > MAX_KEYS // page_size
-            report(keys.errors, "kv_indptr", failed)
-            bad_last = (pages > 0) & ((last < 0) | (last > page_size))
-            report(keys.errors, "last_page_len", bad_last & ~failed)
-            length, failed = tl.where(pages > 0, (pages - 1) * page_size + last.to(tl.int32), 0), failed | bad_last
+        if keys.kv_indptr is None:
+            origin, failed = request, tl.zeros_like(present)
+            pages = tl.minimum(keys.page_ids.shape[1], MAX_KEYS // page_size)
         else:
-            given = tl.load(at(keys.kv_lens, (request,)), present, 0)
-            failed = (given < 0) | (given > tl.minimum(keys.page_ids.shape[1], MAX_KEYS // page_size) * page_size)
-            report(keys.errors, "kv_lens", failed)
-            origin, length = request, given.to(tl.int32)
+            origin, pages, failed = read_span(keys.kv_indptr, request, present, keys.page_ids.shape[0])
+            failed |= pages > MAX_KEYS // page_size
+        # Reads cannot pass a report, so all come first.
+        given = tl.load(at(keys.last_page_len if keys.kv_lens is None else keys.kv_lens, (request,)), present, 0)
+        if keys.kv_indptr is not None:
+            report(keys.errors, "kv_indptr", failed)
+        if keys.kv_lens is None:
+            is_bad = (pages > 0) & ((given < 0) | (given > page_size))
+            length = tl.where(pages > 0, (pages - 1) * page_size + given.to(tl.int32), 0)
+        else:
+            length, is_bad = given.to(tl.int32), (given < 0) | (given > pages * page_size)
+        report(keys.errors, "last_page_len" if keys.kv_lens is None else "kv_lens", is_bad & ~failed)
+        failed |= is_bad
     return origin, tl.where(failed, 0, length), failed
 
 
@@ -53,18 +62,28 @@ def _page_ids(page_ids, origin, index, present):
 
 
 @triton.jit
-def has_bad_page(keys, piece, BLOCK: tl.constexpr):
+def has_bad_page(keys, piece, SLOTS: tl.constexpr, BLOCK: tl.constexpr):
     """Checking a piece's pages first keeps the main loop free of checks, and warms the cache for it."""
-    page_size = keys.k.shape[1]
-    end = tl.cdiv(piece.key_end, page_size)
+    if SLOTS:
+        step, least, limit = 1, NO_SLOT, tl.cast(keys.k.shape[0], tl.int64) * keys.k.shape[1]
+    else:
+        step, least, limit = keys.k.shape[1], 0, keys.k.shape[0]
+    end = tl.cdiv(piece.key_end, step)
     outside = tl.zeros((BLOCK,), tl.int32)
-    for first in tl.range(piece.key_first // page_size, end, BLOCK, num_stages=1):
+    for first in tl.range(piece.key_first // step, end, BLOCK, num_stages=1):
         index = first + tl.arange(0, BLOCK)
         page = _page_ids(keys.page_ids, piece.origin, index, index < end)
-        outside |= ((index < end) & ((page < 0) | (page >= keys.k.shape[0]))).to(tl.int32)
+        outside |= ((index < end) & ((page < least) | (page >= limit))).to(tl.int32)
     is_bad = tl.max(outside) != 0
-    report(keys.errors, "page_ids", is_bad)
+    report(keys.errors, "slots" if SLOTS else "page_ids", is_bad)
     return is_bad
+
+
+@triton.jit
+def locate_slots(keys, origin, key, present):
+    """As `locate`, and which of the keys are not padding."""
+    slot = _page_ids(keys.page_ids, origin, key, present)
+    return ((slot // keys.k.shape[1])[:, None], (slot % keys.k.shape[1])[:, None]), present & (slot != NO_SLOT)
 
 
 @triton.jit

@@ -1,0 +1,55 @@
+"""The checks that every form of attention shares."""
+
+import torch
+from torch import Tensor
+
+from fi_core.checks import FLOATS, check_or_allocate, check_shape, check_tensor
+
+ROW_DTYPES = (*FLOATS, torch.float8_e4m3fn)  # of q and out
+
+
+def one_element(name: str, scale: Tensor) -> Tensor:
+    if check_tensor(name, scale, (torch.float32,)).numel() != 1:
+        raise ValueError(f"{name} has shape {tuple(scale.shape)}, but must be a float or hold one element")
+    return scale if scale.ndim == 1 else scale.view(1)
+
+
+def check_rows(
+    q: Tensor,
+    shape: tuple[int, int, int],
+    sharing_requests: int | None,
+    sinks: Tensor | None,
+    scale: float | Tensor,
+    out_scale: float | Tensor,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    lse: Tensor | None,
+    return_lse: bool,
+) -> tuple[float, float, Tensor | None, Tensor | None, Tensor, torch.dtype | None, Tensor | None]:
+    """Check what makes an output of `shape`, whose rows `sharing_requests` share equally unless that is None.
+
+    Returns an operator's `scale`, `out_scale`, `device_scale`, `device_out_scale`, `out`, `out_dtype` and `lse`.
+    """
+    (tokens, heads, _), dtype = shape, q.dtype
+    if sharing_requests is not None and (tokens % sharing_requests if sharing_requests else tokens):
+        raise ValueError(
+            f"q has {tokens} rows, but with no q_indptr it needs the same number for each of {sharing_requests}"
+        )
+    if sinks is not None:
+        check_shape("sinks", sinks, (torch.float32,), (heads,))
+    device_scale = device_out_scale = None
+    if not isinstance(scale, float) and isinstance(scale, Tensor):  # the first test is the quicker
+        device_scale, scale = one_element("scale", scale), 1.0
+    if not isinstance(out_scale, float) and isinstance(out_scale, Tensor):
+        device_out_scale, out_scale = one_element("out_scale", out_scale), 1.0
+
+    if out_dtype is None:
+        out_dtype = dtype if out is None else getattr(out, "dtype", dtype)
+    if out_dtype not in ROW_DTYPES:
+        raise ValueError(f"out has dtype {out_dtype}, but needs {' or '.join(map(str, ROW_DTYPES))}")
+    out = check_or_allocate("out", out, out_dtype, shape, q)
+    if lse is not None:
+        check_shape("lse", lse, (torch.float32,), (tokens, heads))
+    elif return_lse:
+        lse = q.new_empty((tokens, heads), dtype=torch.float32)
+    return scale, out_scale, device_scale, device_out_scale, out, None if out_dtype is dtype else out_dtype, lse

@@ -1,0 +1,39 @@
+"""Sizes latent attention's launches, as grouped-query attention with one KV head."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from fi_attention.gqa.schedule import Pieces, refuse_fp32, size_pieces
+from fi_attention.gqa.specs import FEW_ROWS, Layer, Planned, general
+from fi_attention.mla import specs
+from fi_core import Card
+
+# Latent keys are wide, so splitting any more than these repays the launch of the merge.
+_NEVER_SPLIT_KEYS = 2 * specs.TILE_KEYS
+# The share of their waves that equally long tiles must fill for splits to gain nothing.
+_FULL_ENOUGH = 0.75
+
+
+def _pieces(layer: Layer, kernels: Planned, requests: int, tokens: int, keys: int) -> Pieces:
+    heads = layer.full_group // kernels.group
+    waves = tokens * heads / kernels.workers
+    if layer.has_slots and waves >= _FULL_ENOUGH * math.ceil(waves):
+        keys = 0
+    return size_pieces(layer, kernels, heads, requests, tokens, keys, _NEVER_SPLIT_KEYS)
+
+
+@functools.lru_cache(4096)  # spares every layer after the first this arithmetic
+def schedule(
+    card: Card, q_shape: torch.Size, k_shape: torch.Size, rope_size: int, requests: int, entries: int, *kinds: Any
+) -> tuple[Pieces | None, Pieces]:
+    """The Hopper kernel's way and the general one's. `entries` bounds a request's pages or slots."""
+    (tokens, heads, size), (pages, page_size, _) = q_shape, k_shape
+    layer = Layer(card, size, size, heads, page_size, *kinds)._replace(rope_size=rope_size)
+    refuse_fp32(layer)
+    sizes = requests, tokens, entries if layer.has_slots else entries * page_size
+    hopper = specs.hopper(layer) if pages else None  # the copy engine needs a cache that exists
+    few_rows = layer.has_slots or tokens * heads <= FEW_ROWS * requests
+    return hopper and _pieces(layer, hopper, *sizes), _pieces(layer, general(layer, few_rows), *sizes)
