@@ -23,6 +23,13 @@ from fi_attention.adapters.functions.prefill import (
 )
 from fi_attention.adapters.functions.single import single_decode_with_kv_cache, single_prefill_with_kv_cache
 from fi_attention.adapters.mixed import BatchAttention, PODWithPagedKVCacheWrapper
+from fi_attention.adapters.mla import (
+    BatchMLADecodeCuteDSLWrapper,
+    BatchMLAPagedAttentionWrapper,
+    trtllm_batch_decode_with_kv_cache_mla,
+    xqa_batch_decode_with_kv_cache_mla,
+    xqa_mla,
+)
 from fi_attention.adapters.prefill import (
     BatchAttentionWithAttentionSinkWrapper,
     BatchPrefillCuteDSLWrapper,
@@ -43,12 +50,28 @@ from fi_attention.adapters.rope import (
     rope_quantize_fp8_append_paged_kv_cache,
 )
 from fi_attention.bits import pack_segments, packbits, segment_packbits
+from fi_attention.concat import concat_mla_k
 from fi_attention.gqa import attention
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
-from fi_attention.kv_cache import append_paged_kv_cache, get_batch_indices_positions, get_cache_slots, get_seq_lens
+from fi_attention.kv_cache import (
+    append_paged_kv_cache,
+    append_paged_mla_kv_cache,
+    get_batch_indices_positions,
+    get_cache_slots,
+    get_seq_lens,
+)
 from fi_attention.merge import merge_state, merge_state_in_place, merge_states
 from fi_attention.mla import latent_attention
+from fi_attention.mla.dimensions import (
+    MLAHeadDimensions,
+    MLALayerDimensions,
+    deepseek_mla_dimensions,
+    nope_mla_dimensions,
+    smaller_mla_dimensions,
+    supported_mla_head_dimensions,
+    supported_mla_layer_dimensions,
+)
 from fi_attention.rope import apply_rope_with_cos_sin_cache, apply_rope_with_cos_sin_cache_inplace, rope_and_cache
 
 __all__ = [
@@ -103,4 +126,18 @@ __all__ = [
     "rope_and_cache",
     "get_cache_slots",
     "xqa_batch_decode_with_kv_cache",
+    "MLAHeadDimensions",
+    "MLALayerDimensions",
+    "deepseek_mla_dimensions",
+    "nope_mla_dimensions",
+    "smaller_mla_dimensions",
+    "supported_mla_head_dimensions",
+    "supported_mla_layer_dimensions",
+    "BatchMLADecodeCuteDSLWrapper",
+    "BatchMLAPagedAttentionWrapper",
+    "append_paged_mla_kv_cache",
+    "concat_mla_k",
+    "trtllm_batch_decode_with_kv_cache_mla",
+    "xqa_batch_decode_with_kv_cache_mla",
+    "xqa_mla",
 ]

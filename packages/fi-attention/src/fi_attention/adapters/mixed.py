@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,19 +20,11 @@ from fi_attention.adapters.options import (
     refuse_rope,
     refuse_unimplemented,
 )
-from fi_attention.adapters.tables import KV_INDPTR, LAST_PAGE_LEN, HostTables, load_batch, offsets_of
+from fi_attention.adapters.tables import check_token_lengths, load_batch, offsets_of
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.kernels.work import MAX_KEYS
 from fi_attention.kv_cache.layout import PagedCache, split_cache
 from fi_core import flashinfer_api, public
-
-
-def _check_room(host: HostTables, page_size: int) -> None:
-    if KV_INDPTR in host and LAST_PAGE_LEN in host:
-        lengths, room = host[LAST_PAGE_LEN], np.diff(host[KV_INDPTR]).astype(np.int64) * page_size
-        if (wrong := (lengths < 0) | (lengths > room)).any():
-            at = wrong.argmax()
-            raise ValueError(f"kv_len_arr[{at}] is {lengths[at]}, but must be from 0 to its pages' room, {room[at]}")
 
 
 def _without_spare_pages(batch: Batch, page_size: int) -> Batch:
@@ -91,7 +82,7 @@ class BatchAttention(Wrapper):
         scoring = checked_scoring(causal, -1, logits_soft_cap, sm_scale)
         tables = (qo_indptr, kv_indptr, kv_indices, kv_len_arr)
         host = self._check(tables, MAX_KEYS)
-        _check_room(host, page_size)
+        check_token_lengths(host, page_size)
         self._store(_without_spare_pages(load_batch(tables, host, self.device), page_size), host)
         self._configure(operands, scoring)
 

@@ -18,8 +18,13 @@ Scoring = tuple[bool, int, float, float | None]  # causal, window_left, logits_s
 # Besides None, the value with which an unimplemented option asks for nothing.
 _OFF: dict[str, object] = {
     "args": (),
+    "batch_invariant": False,
     "chunked_attention_size": 0,
+    "cp_rank": 0,
+    "cp_world": 1,
     "enable_block_sparse_attention": False,
+    "enable_dcp": False,
+    "kv_scale_format": "auto",
     "pos_encoding_mode": "NONE",
     "save_softmax_stats": False,
     "skip_softmax_threshold_scale_factor": 0,

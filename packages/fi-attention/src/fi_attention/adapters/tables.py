@@ -48,7 +48,7 @@ def _check_rising(name: str, indptr: NDArray[Any]) -> None:
         raise ValueError(f"{name} falls from {indptr[at]} to {indptr[at + 1]} at request {at}, but must never fall")
 
 
-def _check_values(names: Names, host: HostTables, page_id_count: int, page_size: int, windowed: bool) -> None:
+def _check_values(names: Names, host: HostTables, page_id_count: int, page_size: int, has_unused_pages: bool) -> None:
     if (q_indptr := host.get(Q_INDPTR)) is not None:
         if q_indptr[0]:
             raise ValueError(f"{names[Q_INDPTR]} starts at {q_indptr[0]}, but must start at 0")
@@ -62,8 +62,8 @@ def _check_values(names: Names, host: HostTables, page_id_count: int, page_size:
             f"{names[KV_INDPTR]} ends at {kv_indptr[-1]}, but must stay within the {page_id_count} entries "
             f"of {names[PAGE_IDS]}"
         )
-    # Engines free the pages that a window has left behind, so only the kernel knows which ids count.
-    if not windowed and (page_ids := host.get(PAGE_IDS)) is not None:
+    # Engines free the pages that a window has left behind, and may list more than a length needs.
+    if not has_unused_pages and (page_ids := host.get(PAGE_IDS)) is not None:
         owned = page_ids[kv_indptr[0] : kv_indptr[-1]]
         if len(owned) and owned[at := owned.argmin()] < 0:
             raise ValueError(f"{names[PAGE_IDS]}[{kv_indptr[0] + at}] is {owned[at]}, but must not be negative")
@@ -72,6 +72,23 @@ def _check_values(names: Names, host: HostTables, page_id_count: int, page_size:
         wrong = ((last < 0) | (last > page_size)) & (kv_indptr[1:] > kv_indptr[:-1])
         if wrong[at := wrong.argmax()]:
             raise ValueError(f"{names[LAST_PAGE_LEN]}[{at}] is {last[at]}, but must be from 0 to {page_size}")
+
+
+def check_token_lengths(host: HostTables, page_size: int) -> None:
+    """For tables with `kv_len_arr` in place of `last_page_len`. The ids of the pages that it leaves unused are free."""
+    if KV_INDPTR not in host or LAST_PAGE_LEN not in host:
+        return
+    kv_indptr, lengths = host[KV_INDPTR].astype(np.int64), host[LAST_PAGE_LEN]
+    room = (kv_indptr[1:] - kv_indptr[:-1]) * page_size
+    if np.count_nonzero(wrong := (lengths < 0) | (lengths > room)):
+        at = wrong.argmax()
+        raise ValueError(f"kv_len_arr[{at}] is {lengths[at]}, but must be from 0 to its pages' room, {room[at]}")
+    owned = host[PAGE_IDS][kv_indptr[0] : kv_indptr[-1]] if PAGE_IDS in host else lengths[:0]
+    if len(owned) and owned[owned.argmin()] < 0:
+        places = kv_indptr[0] + np.flatnonzero(owned < 0)
+        requests = np.searchsorted(kv_indptr, places, "right") - 1
+        if len(used := places[(places - kv_indptr[requests]) * page_size < lengths[requests]]):
+            raise ValueError(f"kv_indices[{used[0]}] is {host[PAGE_IDS][used[0]]}, but must not be negative")
 
 
 def upload(arrays: list[NDArray[Any]], device: torch.device) -> Sequence[torch.Tensor]:
@@ -97,7 +114,7 @@ def _check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None
 
 
 def check_tables(
-    names: Names, tables: Tables, page_size: int, device: torch.device, buffers: Batch | None, windowed: bool
+    names: Names, tables: Tables, page_size: int, device: torch.device, buffers: Batch | None, has_unused_pages: bool
 ) -> HostTables:
     """Check all that can be checked without waiting, and that the tables fit any buffers. Returns those on the host."""
     lengths = _check_lengths(names, tables)
@@ -110,7 +127,7 @@ def check_tables(
         elif table.device != device:  # spares a call
             _check_device(names[role], table, device)
     if host:
-        _check_values(names, host, lengths[PAGE_IDS], page_size, windowed)
+        _check_values(names, host, lengths[PAGE_IDS], page_size, has_unused_pages)
     if buffers is not None:
         if (requests := lengths[KV_INDPTR] - 1) != buffers.requests:
             raise ValueError(

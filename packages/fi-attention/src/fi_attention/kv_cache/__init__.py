@@ -11,6 +11,12 @@ _CACHE_DTYPES = (*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8)
 _append = Operator(
     "append_paged_kv_cache", reference=reference.append, launcher=launch.append, writes=["k_cache", "v_cache"]
 )
+_append_latent = Operator(
+    "append_paged_mla_kv_cache",
+    reference=reference.append_latent,
+    launcher=launch.append_latent,
+    writes=["ckv_cache", "kpe_cache"],
+)
 _locate_tokens = Operator(
     "get_batch_indices_positions",
     reference=reference.locate_tokens,
@@ -48,6 +54,37 @@ def append_paged_kv_cache(
     check_tensor("kv_indices", kv_indices, INDICES, 1)
     _check_indptr("kv_indptr", kv_indptr, "kv_last_page_len", kv_last_page_len)
     _append(append_key, append_value, batch_indices, positions, kv_indices, kv_indptr, k_cache, v_cache)
+
+
+@public
+def append_paged_mla_kv_cache(
+    append_ckv: torch.Tensor,
+    append_kpe: torch.Tensor,
+    batch_indices: torch.Tensor,
+    positions: torch.Tensor,
+    ckv_cache: torch.Tensor,
+    kpe_cache: torch.Tensor,
+    kv_indices: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_last_page_len: torch.Tensor,
+) -> None:
+    """`append_paged_kv_cache` for the `[tokens, size]` latent and rope parts of MLA.
+
+    The caches are `[pages, page_size, size]`, and may be column slices of one tensor. The rope size may be 0.
+    """
+    pages, page_size, latent = check_tensor("ckv_cache", ckv_cache, _CACHE_DTYPES, 3)
+    dtypes = (ckv_cache.dtype,)
+    rope = check_tensor("kpe_cache", kpe_cache, dtypes, 3)[2]
+    check_shape("kpe_cache", kpe_cache, dtypes, (pages, page_size, rope))
+    if page_size == 0:
+        raise ValueError("ckv_cache has page size 0, but needs at least 1")
+    (tokens,) = check_tensor("batch_indices", batch_indices, INDICES, 1)
+    check_shape("positions", positions, INDICES, (tokens,))
+    check_shape("append_ckv", append_ckv, dtypes, (tokens, latent))
+    check_shape("append_kpe", append_kpe, dtypes, (tokens, rope))
+    check_tensor("kv_indices", kv_indices, INDICES, 1)
+    _check_indptr("kv_indptr", kv_indptr, "kv_last_page_len", kv_last_page_len)
+    _append_latent(append_ckv, append_kpe, batch_indices, positions, kv_indices, kv_indptr, ckv_cache, kpe_cache)
 
 
 @flashinfer_api

@@ -65,6 +65,46 @@ def append(
 
 
 @functools.cache
+def _choose_append_latent(
+    arch: int, dtype: torch.dtype, page_size: int, latent: int, rope: int, *index_dtypes: torch.dtype
+) -> Spec:
+    return Spec(
+        f"{_KERNELS}.append:append_latent",
+        arch,
+        dict(
+            ckv=view(dtype, None, latent),
+            kpe=view(dtype, None, rope),
+            **_index_views("batch_indices positions kv_indices kv_indptr", index_dtypes),
+            ckv_cache=view(dtype, None, page_size, latent),
+            kpe_cache=view(dtype, None, page_size, rope),
+            errors="int64",
+        ),
+        constants=dict(LATENT=next_power_of_2(latent), ROPE=next_power_of_2(rope)),
+        options=dict(num_warps=1),  # a token is about 1 KB, and this way the most tokens wait for their indices at once
+    )
+
+
+def append_latent(
+    gpu: Gpu,
+    append_ckv: Tensor,
+    append_kpe: Tensor,
+    batch_indices: Tensor,
+    positions: Tensor,
+    kv_indices: Tensor,
+    kv_indptr: Tensor,
+    ckv_cache: Tensor,
+    kpe_cache: Tensor,
+) -> None:
+    tokens, rope = append_kpe.shape
+    _, page_size, latent = ckv_cache.shape
+    index_dtypes = batch_indices.dtype, positions.dtype, kv_indices.dtype, kv_indptr.dtype
+    spec = _choose_append_latent(gpu.card.arch, ckv_cache.dtype, page_size, latent, rope, *index_dtypes)
+    indices = batch_indices, positions, kv_indices, kv_indptr
+    errors = gpu.error_record("append_paged_mla_kv_cache")
+    gpu.launch(spec, (tokens, 1, 1), append_ckv, append_kpe, *indices, ckv_cache, kpe_cache, errors)
+
+
+@functools.cache
 def _choose_locate(arch: int, *dtypes: torch.dtype) -> Spec:
     arguments = _index_views("append_indptr seq_lens batch_indices positions", dtypes)
     return Spec(f"{_KERNELS}.slots:locate_tokens", arch, arguments, constants=dict(TOKENS=_TOKENS_TO_LOCATE))

@@ -56,6 +56,19 @@ def append(
     return write_slots(append_key, append_value, slots, k_cache, v_cache)
 
 
+def append_latent(
+    append_ckv: torch.Tensor,
+    append_kpe: torch.Tensor,
+    batch_indices: torch.Tensor,
+    positions: torch.Tensor,
+    kv_indices: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    ckv_cache: torch.Tensor,
+    kpe_cache: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return append(append_ckv, append_kpe, batch_indices, positions, kv_indices, kv_indptr, ckv_cache, kpe_cache)
+
+
 def locate_tokens(
     append_indptr: torch.Tensor, seq_lens: torch.Tensor, positions: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -78,4 +78,32 @@ def _append(k_cache: torch.Tensor, v_cache: torch.Tensor, **_: Any) -> TraceTemp
     )
 
 
-TEMPLATES = {"append_paged_kv_cache": _append, "get_batch_indices_positions": None, "get_cache_slots": None}
+def _append_latent() -> TraceTemplate:
+    rows, caches, new_caches = {}, {}, {}
+    for part, meaning in ("ckv", "latent parts"), ("kpe", "rope parts"):
+        name, axes = f"{part}_cache", ["num_pages", "page_size", f"head_dim_{part}"]
+        rows[f"append_{part}"] = Tensor(["num_tokens", axes[2]], description=f"The new {meaning}.")
+        caches[name] = Tensor(axes, description=f"The {meaning} before the write.")
+        new_caches[f"new_{name}"] = Tensor(axes, param=name, dtype_from=name, description=f"The {meaning}.")
+    return TraceTemplate(
+        "kv_cache",
+        {
+            "num_tokens": Var("New tokens, with padding."),
+            "head_dim_ckv": Const("Latent features of a token.", "ckv"),
+            "head_dim_kpe": Const("Rope features of a token.", "kpe"),
+            **CACHE_AXES,
+        },
+        {**rows, **TOKEN_PLACES, **caches, **PAGE_TABLES},
+        new_caches,
+        name_prefix="append_paged_mla_kv_cache",
+        constraints=["num_kv_indices >= kv_indptr[-1].item()"],
+        description="Writes new tokens into a paged latent cache.",
+    )
+
+
+TEMPLATES = {
+    "append_paged_kv_cache": _append,
+    "append_paged_mla_kv_cache": _append_latent(),
+    "get_batch_indices_positions": None,
+    "get_cache_slots": None,
+}

@@ -34,3 +34,31 @@ def append(
     is_written = heads < tl.where(has_slot, key.shape[1], 0)
     tl.store(at(k_cache, (page, slot, heads, columns)), k, in_key & is_written)
     tl.store(at(v_cache, (page, slot, heads, columns)), v, in_value & is_written)
+
+
+@triton.jit
+def append_latent(
+    ckv,
+    kpe,
+    batch_indices,
+    positions,
+    kv_indices,
+    kv_indptr,
+    ckv_cache,
+    kpe_cache,
+    errors,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+):
+    token = tl.program_id(0)
+    latent_columns, rope_columns = tl.arange(0, LATENT), tl.arange(0, ROPE)
+    in_latent, in_rope = latent_columns < ckv.shape[1], rope_columns < kpe.shape[1]
+    wait_for_inputs()
+    latent = tl.load(at(ckv, (token, latent_columns)), in_latent)
+    rope = tl.load(at(kpe, (token, rope_columns)), in_rope)
+    page, slot, has_slot = find_slot(
+        token, True, batch_indices, positions, kv_indices, kv_indptr, ckv_cache.shape[0], ckv_cache.shape[1], errors
+    )
+    width = has_slot.to(tl.int32) * (16 * (LATENT + ROPE))  # a multiple of 16 keeps the stores wide
+    tl.store(at(ckv_cache, (page, slot, latent_columns)), latent, in_latent & (latent_columns < width))
+    tl.store(at(kpe_cache, (page, slot, rope_columns)), rope, in_rope & (rope_columns < width))
