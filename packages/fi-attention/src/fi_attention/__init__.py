@@ -54,6 +54,7 @@ from fi_attention.concat import concat_mla_k
 from fi_attention.gqa import attention
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
+from fi_attention.indexer import append_index_keys, select_slots
 from fi_attention.kv_cache import (
     append_paged_kv_cache,
     append_paged_mla_kv_cache,
@@ -140,4 +141,6 @@ __all__ = [
     "trtllm_batch_decode_with_kv_cache_mla",
     "xqa_batch_decode_with_kv_cache_mla",
     "xqa_mla",
+    "append_index_keys",
+    "select_slots",
 ]

@@ -10,6 +10,7 @@ import torch
 import fi_attention
 from fi_attention import Batch, attention
 from fi_attention.adapters.mla.examples import EXAMPLES as _MLA_ADAPTERS
+from fi_attention.indexer.examples import EXAMPLES as _INDEXER
 from fi_core.examples import Bound, Example, Inputs
 
 _Q_HEADS, _KV_HEADS, _PAGE_SIZE = 8, 2, 16
@@ -326,4 +327,5 @@ EXAMPLES: dict[str, Example] = {
     "pack bits": lambda make: partial(fi_attention.packbits, make.normal(20_000) > 0),
     "pack segments": _pack_segments,
     **_MLA_ADAPTERS,
+    **_INDEXER,
 }
