@@ -173,7 +173,11 @@ def planned(
         f"{_KERNELS}.general.merge:merge_splits",
         layer.card.arch,
         arguments(layer, "plan partials out lse"),
-        dict(GROUP=group, FEW_ROWS=min(512 // next_power_of_2(layer.v_size), rows // 4, 16)),
+        dict(
+            GROUP=group,
+            FEW_ROWS=min(512 // next_power_of_2(layer.v_size), rows // 4, 16),
+            IS_LATENT=int(layer.rope_size is not None),
+        ),
         dict(maxnreg=168),  # left to itself, the assembler spills to fit more blocks
     )
     return Planned(plan, attend, merge, rows, group, blocks_per_sm * layer.card.sm_count)

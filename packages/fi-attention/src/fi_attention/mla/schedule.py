@@ -12,7 +12,7 @@ from fi_attention.mla import specs
 from fi_core import Card
 
 # Latent keys are wide, so splitting any more than these repays the launch of the merge.
-_NEVER_SPLIT_KEYS = 2 * specs.TILE_KEYS
+_NEVER_SPLIT_KEYS = 128
 # The share of their waves that equally long tiles must fill for splits to gain nothing.
 _FULL_ENOUGH = 0.75
 
@@ -22,7 +22,11 @@ def _pieces(layer: Layer, kernels: Planned, requests: int, tokens: int, keys: in
     waves = tokens * heads / kernels.workers
     if layer.has_slots and waves >= _FULL_ENOUGH * math.ceil(waves):
         keys = 0
-    return size_pieces(layer, kernels, heads, requests, tokens, keys, _NEVER_SPLIT_KEYS)
+    pieces = size_pieces(layer, kernels, heads, requests, tokens, keys, _NEVER_SPLIT_KEYS)
+    # The merge lays out its jobs by the rows that a partial result may have.
+    slots, _, rows, width = pieces.partials_shape
+    most_queries = tokens if layer.q_indptr else tokens // max(requests, 1)
+    return pieces._replace(partials_shape=(slots, heads, min(rows, most_queries * kernels.group), width))
 
 
 @functools.lru_cache(4096)  # spares every layer after the first this arithmetic

@@ -9,9 +9,9 @@ _HOPPER = (
     "q q_rope k k_rope kv_indptr page_ids last_page_len kv_lens sinks device_scale device_out_scale out lse partials "
     "errors scale out_scale rope_scale block requests q_indptr plan section"
 )
-TILE_KEYS = 64
-_STAGES = {512: 3, 256: 5}  # by the latent size: the buffers of keys that fit in shared memory
-_PARTIAL_COST = 1.5
+TILE_KEYS = 32
+_STAGES = {512: 5, 256: 8}  # by the latent size: the buffers of keys that fit in shared memory
+_PARTIAL_COST = 3.0
 
 
 @functools.cache

@@ -20,6 +20,11 @@ class Request(NamedTuple):
     failed: Any
 
 
+def has_slots(keys):
+    """A table with no lengths lists the slot of each key, not the pages."""
+    return keys.page_ids is not None and keys.kv_indptr is None and keys.kv_lens is None
+
+
 def _find_keys(keys, request):
     """The origin and count of a request's keys, and whether it failed. A failed request has no keys."""
 
@@ -28,23 +33,28 @@ def _find_keys(keys, request):
         report(keys.errors, name, is_bad)
         return is_bad
 
-    if keys.kv_lens is not None:
-        origin, length = request, keys.kv_lens[request]
+    # Reads cannot pass a report, so all come first.
+    given, last = (None if table is None else table[request] for table in (keys.kv_lens, keys.last_page_len))
+    if has_slots(keys):
+        origin, length, failed = request, keys.page_ids.shape[1], Boolean(False)
+    elif keys.page_ids is None and keys.kv_indptr is None:
+        origin, length, failed = 0, keys.k.shape[0], Boolean(False)
+    elif keys.kv_indptr is None:
+        origin, length = request, given
         pages = cutlass.min(keys.page_ids.shape[1], MAX_KEYS // keys.k.shape[1])
         failed = outside("kv_lens", length, 0, pages * keys.k.shape[1])
-    elif keys.kv_indptr is None:
-        origin, length, failed = 0, keys.k.shape[0], Boolean(False)
     else:
         origin, end = keys.kv_indptr[request], keys.kv_indptr[request + 1]
-        # Reads cannot pass a report, so all come first.
-        last = None if keys.page_ids is None else keys.last_page_len[request]
         length, limit = end - origin, (keys.k if keys.page_ids is None else keys.page_ids).shape[0]
         failed = outside("kv_indptr", origin, 0, end) | outside("kv_indptr", end, 0, limit)
         if keys.page_ids is not None:
             page_size = keys.k.shape[1]
             failed |= outside("kv_indptr", length, 0, MAX_KEYS // page_size)
-            failed |= outside("last_page_len", last, 0, page_size, (length > 0) & ~failed)
-            length = pick(length > 0, (length - 1) * page_size + last, 0)
+            if given is None:
+                failed |= outside("last_page_len", last, 0, page_size, (length > 0) & ~failed)
+                length = pick(length > 0, (length - 1) * page_size + last, 0)
+            else:
+                length, failed = given, failed | outside("kv_lens", given, 0, length * page_size, ~failed)
     return Int32(origin), pick(failed, 0, length), failed
 
 
@@ -59,8 +69,8 @@ def find_request(keys, rule, request, q_len):
 
 
 def read_page(keys, origin, key):
-    """The page of a request's key, not yet checked, so that the read can be started early."""
-    index = Int32(Uint32(key) // keys.k.shape[1])
+    """The page or slot of a request's key, not yet checked, so that the read can be started early."""
+    index = key if has_slots(keys) else Int32(Uint32(key) // keys.k.shape[1])
     return keys.page_ids[origin + index if cute.rank(keys.page_ids) == 1 else (origin, index)]
 
 

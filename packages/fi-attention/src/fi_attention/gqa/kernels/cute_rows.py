@@ -78,9 +78,17 @@ def queries_as_fp16(dtype, words):
         return widen_fp8(dtype, words), 1.0
     if dtype is cutlass.Float16:
         return words, 1.0
+    up, down = fp16_factors(words)
+    return [scaled_to_fp16(word, up) for word in words], down
+
+
+def fp16_factors(words):
+    """For a lane's words of a row of bf16: the power of two that brings the row into fp16, and its inverse."""
     pair = functools.reduce(functools.partial(compute, "max.xorsign.abs.bf16x2"), words)
     exponent = across(4, cutlass.max(cutlass.max(pair >> 7 & 255, pair >> 23 & 255), 15), cutlass.max)
     # The row's largest value moves to fp16's top, which leaves 28 powers of two in which the others are exact.
-    up, down = (((127 + sign * (141 - exponent)) << 23).bitcast(Float32) for sign in (1, -1))
-    halves = [[half.bitcast(Float32) * up for half in (word << 16, word & -65536)] for word in words]
-    return [pack_pair(cutlass.Float16, *pair) for pair in halves], down
+    return [((127 + sign * (141 - exponent)) << 23).bitcast(Float32) for sign in (1, -1)]
+
+
+def scaled_to_fp16(word, factor):
+    return pack_pair(cutlass.Float16, *(half.bitcast(Float32) * factor for half in (word << 16, word & -65536)))

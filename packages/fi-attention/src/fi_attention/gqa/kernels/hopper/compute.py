@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, Uint32, const_expr, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
-from fi_attention.gqa.kernels.hopper.shared import HEAD, NO_MORE_WORK, tile_count
+from fi_attention.gqa.kernels.hopper.mailbox import NO_MORE_WORK, tile_count
 from fi_attention.gqa.kernels.hopper.softmax import Softmax
 from fi_attention.gqa.kernels.hopper.widen import convert_query
 from fi_core.kernels.cute_parts import by_row, computed_here, start_product
@@ -45,7 +45,7 @@ class Compute:
     def run(self):
         turn, step = Int32(0), Int32(0)
         self.values.fill(0.0)
-        more = self.shared.wait_for_head(turn) != NO_MORE_WORK
+        more = self.shared.mail.wait_for_head(turn) != NO_MORE_WORK
         if more:
             if self.team == self.config.teams - 1:
                 self.pass_turn()
@@ -56,7 +56,7 @@ class Compute:
             self.round_weights()
             while more:
                 step = self.rest_of_piece(turn, step + 1)
-                more = self.shared.wait_for_head(turn + 1) != NO_MORE_WORK
+                more = self.shared.mail.wait_for_head(turn + 1) != NO_MORE_WORK
                 if more:
                     self.wait_for_queries(turn + 1)
                     self.start_scores(turn + 1, step)
@@ -79,7 +79,7 @@ class Compute:
     @cute.jit
     def rest_of_piece(self, turn, step):
         """All tiles after the first, which `step` follows. Those from `low` up to `high` need no mask."""
-        piece, sight, keys = self.shared.piece(turn), self.shared.sight(turn), self.config.keys
+        piece, sight, keys = self.shared.mail.piece(turn), self.shared.mail.sight(turn), self.config.keys
         left = tile_count(piece, keys) - 1
         end = cutlass.min(sight.horizon, sight.masked_from) if const_expr(self.has_bits) else sight.horizon
         high = cutlass.min(Int32(Uint32(cutlass.max(end - piece.key_first, 0)) // keys), left)
@@ -109,12 +109,12 @@ class Compute:
             self.scale_values(self.softmax.decay)
 
     def open_piece(self, turn, step, still_running):
-        visible = self.find_visible(turn, tile_count(self.shared.piece(turn), self.config.keys) - 1)
+        visible = self.find_visible(turn, tile_count(self.shared.mail.piece(turn), self.config.keys) - 1)
         self.finish_scores(step, still_running)
         self.softmax.weigh(visible, True)
 
     def find_visible(self, turn, tile):
-        return self.softmax.find_visible(self.shared.piece(turn), self.shared.sight(turn), tile)
+        return self.softmax.find_visible(self.shared.mail.piece(turn), self.shared.mail.sight(turn), tile)
 
     def wait_for_queries(self, turn):
         ring, q = self.shared.q_ring, self.shared.q
@@ -172,8 +172,8 @@ class Compute:
             values[row, None].store(values[row, None].load() * factors[row])
 
     def close_sums(self, turn):
-        self.softmax.close(self.shared.piece(turn), self.shared.slot(turn)[HEAD])
+        self.softmax.close(self.shared.mail.piece(turn), self.shared.mail.head(turn))
 
     def store(self, turn):
         self.scale_values(self.softmax.factor)
-        self.output.store(self.values, self.softmax.log_sum, self.shared.piece(turn), self.shared.slot(turn)[HEAD])
+        self.output.store(self.values, self.softmax.log_sum, self.shared.mail.piece(turn), self.shared.mail.head(turn))

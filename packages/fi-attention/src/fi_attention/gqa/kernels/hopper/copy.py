@@ -9,7 +9,7 @@ import cutlass
 from cutlass import Int32, Int64, Uint32, const_expr, cute
 
 from fi_attention.gqa.kernels.cute_keys import is_bad_page, read_page
-from fi_attention.gqa.kernels.hopper.shared import FAILED, tile_count
+from fi_attention.gqa.kernels.hopper.mailbox import FAILED, tile_count
 from fi_attention.gqa.kernels.hopper.widen import chunk_of, own_chunks, store_widened
 from fi_core.kernels.cute_parts import (
     BOX_COLUMNS,
@@ -50,7 +50,7 @@ class TileCopy:
     @cute.jit
     def copy_piece(self, turn, head, step):
         """Tiles go last to first, so that the masked ones come first. Page ids are read one tile ahead."""
-        piece, keys = self.shared.piece(turn), self.config.keys
+        piece, keys = self.shared.mail.piece(turn), self.config.keys
         count = tile_count(piece, keys)
         first = piece.key_first + (count - 1) * keys
         pages = self.read_pages(piece, first)
@@ -93,7 +93,7 @@ class TileCopy:
         if const_expr(self.keys.page_ids is None):
             offset += Int64(piece.origin + key) * strides[0]
         else:
-            slot = self.shared.slot(turn)
+            slot = self.shared.mail.slot(turn)
             if is_bad_page(self.keys, pages[round], rows > 0):
                 slot[FAILED], rows = Int32(1), Int32(0)
             offset += Int64(pages[round]) * strides[0] + Int64(Uint32(key) % self.cache.shape[1]) * strides[1]

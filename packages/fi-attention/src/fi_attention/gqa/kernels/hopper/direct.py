@@ -8,7 +8,7 @@ from cutlass import Boolean, Float32, Int32, Uint32, cute
 
 from fi_attention.gqa.kernels.cute_keys import find_request
 from fi_attention.gqa.kernels.cute_sight import find_bits, horizon_of, sight_of
-from fi_attention.gqa.kernels.hopper.shared import NO_MORE_WORK
+from fi_attention.gqa.kernels.hopper.mailbox import NO_MORE_WORK
 from fi_attention.gqa.kernels.work import UNSPLIT, Merge, Piece
 from fi_core.kernels.cute_parts import ceil_div, compute, count_lanes, pick, report, running_sum
 
@@ -51,8 +51,8 @@ class Direct:
         keys, parts = cutlass.min(found.end, found.kv_len) - found.floor, Int32(1)
         longest = Float32(ceil_div(cutlass.max(keys, 1), self.config.keys))
         total = cute.arch.warp_reduction_sum(Float32(tiles) * longest)
-        # The partial result of a tall tile takes as long to store and merge as a tile of keys to multiply.
-        limit, excess = cute.arch.fmax(total * cute.arch.rcp_approx(Float32(slots)), Float32(self.config.teams)), slots
+        limit = cute.arch.fmax(total * cute.arch.rcp_approx(Float32(slots)), Float32(self.config.least_tiles))
+        excess = slots
         while excess > 0:
             parts = Int32((longest - 0.5) * cute.arch.rcp_approx(cute.math.ceil(limit - 0.01))) + 1
             excess = compute("redux.sync.add.s32", tiles * parts, -1) - slots

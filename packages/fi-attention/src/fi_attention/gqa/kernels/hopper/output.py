@@ -102,4 +102,5 @@ class Output:
 
     def store_partial(self, own, log_sum, partial, lane):
         self.store_pairs(own, partial, lane)
-        partial[self.size] = log_sum
+        if log_sum is not None:
+            partial[self.size] = log_sum

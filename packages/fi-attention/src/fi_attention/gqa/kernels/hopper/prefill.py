@@ -1,8 +1,10 @@
 """Hopper's prefill kernel: persistent blocks that take the planner's pieces in turn, or find one each (`direct`).
 
-One warpgroup loads (`load`, `copy`); up to three multiply and store, 64 query rows each (`compute`, `output`). They
-share the buffers and rings that are laid out here.
+One warpgroup loads (`feed`, `load`, `copy`); up to three multiply and store, 64 query rows each (`compute`,
+`output`). They share the buffers and rings that are laid out here.
 """
+
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -15,11 +17,23 @@ from fi_attention.gqa.kernels.cute_rows import product_dtype
 from fi_attention.gqa.kernels.hopper.compute import Compute
 from fi_attention.gqa.kernels.hopper.copy import TileCopy, box_rows, copying_warps
 from fi_attention.gqa.kernels.hopper.direct import Direct
-from fi_attention.gqa.kernels.hopper.load import Load
+from fi_attention.gqa.kernels.hopper.feed import Feed
+from fi_attention.gqa.kernels.hopper.load import QueryFeed
+from fi_attention.gqa.kernels.hopper.mailbox import make_mailbox
 from fi_attention.gqa.kernels.hopper.output import Output
-from fi_attention.gqa.kernels.hopper.shared import MAILBOX_SLOTS, MAILBOX_WORDS, Shared
 from fi_attention.gqa.kernels.work import Keys, Rule, Scoring
 from fi_core.kernels.cute_parts import ROW_BYTES, in_units, make_ring, row_map, tensor_map
+
+
+class Shared(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    staging: Any
+    mail: Any
+    q_ring: Any
+    k_ring: Any
+    v_ring: Any
 
 
 class PrefillAttention:
@@ -28,6 +42,8 @@ class PrefillAttention:
         self.q_stages, self.kv_stages, self.stages_output = q_stages, kv_stages, stages_output
         self.loader_registers = loader_registers
         self.teams = rows // 64  # the warpgroups that multiply
+        # The partial result of a tall tile takes as long to store and merge as a tile of keys to multiply.
+        self.least_tiles = self.teams  # of a part of a split
         at_launch = 512 // (self.teams + 1) // 8 * 8  # registers of each thread, which the warpgroups then trade
         self.team_registers = (at_launch * (self.teams + 1) - loader_registers) // self.teams
 
@@ -66,8 +82,7 @@ class PrefillAttention:
             k=tiles(self.keys, qk_size, self.kv_stages),
             v=tiles(self.keys, v_size, self.kv_stages),
             staging=tiles(self.rows, v_size, 1) if self.stages_output else None,
-            mailbox=allocator.allocate_tensor(Int32, cute.make_layout((MAILBOX_WORDS, MAILBOX_SLOTS)), 16),
-            mail_ring=make_ring(allocator, MAILBOX_SLOTS),
+            mail=make_mailbox(allocator),
             q_ring=make_ring(allocator, self.q_stages),
             k_ring=make_ring(allocator, self.kv_stages),
             v_ring=make_ring(allocator, self.kv_stages),
@@ -94,7 +109,7 @@ class PrefillAttention:
         head = Int32(0)
         if is_direct & (warp == 0):
             direct = Direct(self, q, q_indptr, keys, rule, requests)
-            head = direct.write_piece(shared.slot(0), plan, heads, partials.shape[0])
+            head = direct.write_piece(shared.mail.slot(0), plan, heads, partials.shape[0])
 
         if warp < 4:
             if cutlass.const_expr(self.teams > 1):
@@ -102,15 +117,13 @@ class PrefillAttention:
             # Even warps copy keys, and odd ones values.
             if warp == 0:
                 leader_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, keys, 0)
-                Load(self, shared, leader_k).lead(
-                    q_map, q.element_type.width // 8, plan, heads, section, is_direct, head
-                )
+                QueryFeed(self, shared, leader_k, q_map, q.element_type).lead(plan, heads, section, is_direct, head)
             elif (warp & 1 == 1) & (warp < 2 * copiers):
                 copy_v = TileCopy(self, shared, v, v_map, shared.v, shared.v_ring, keys, warp >> 1)
-                Load(self, shared, copy_v).follow()
+                Feed(shared.mail, copy_v).follow()
             elif cutlass.const_expr(copiers == 2):
                 copy_k = TileCopy(self, shared, k, k_map, shared.k, shared.k_ring, keys, 1)
-                Load(self, shared, copy_k).follow()
+                Feed(shared.mail, copy_k).follow()
             cute.arch.inline_ptx("cp.async.wait_all;")
         else:
             if cutlass.const_expr(self.teams > 1):
@@ -124,7 +137,7 @@ def initialise(shared, copiers, computers, descriptors):
     for descriptor in descriptors:
         prefetch_tensormap(descriptor.get_ptr())
     for ring, producers in (
-        (shared.mail_ring, 1),
+        (shared.mail.ring, 1),
         (shared.q_ring, 1),
         (shared.k_ring, copiers),
         (shared.v_ring, copiers),
