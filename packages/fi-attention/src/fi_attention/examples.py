@@ -11,6 +11,7 @@ import fi_attention
 from fi_attention import Batch, attention
 from fi_attention.adapters.mla.examples import EXAMPLES as _MLA_ADAPTERS
 from fi_attention.indexer.examples import EXAMPLES as _INDEXER
+from fi_attention.mla.examples import EXAMPLES as _MLA
 from fi_core.examples import Bound, Example, Inputs
 
 _Q_HEADS, _KV_HEADS, _PAGE_SIZE = 8, 2, 16
@@ -328,4 +329,5 @@ EXAMPLES: dict[str, Example] = {
     "pack segments": _pack_segments,
     **_MLA_ADAPTERS,
     **_INDEXER,
+    **_MLA,
 }

@@ -187,7 +187,8 @@ def planned(
 def general(layer: Layer, few_rows: bool) -> Planned:
     rows = max(next_power_of_2(layer.group), FEW_ROWS) if few_rows else layer.max_rows
     widest = next_power_of_2(max(layer.qk_size, layer.v_size))
-    keys = min((8192 if layer.rope_size is None else 16384) // widest, 64)  # 32 KB of keys and values at a time
+    # 32 KB of keys and values at a time. A latent tile is both, but in FP8 so many would spill while they are widened.
+    keys = min(8192 * (1 if layer.rope_size is None else layer.kv.itemsize) // widest, 64)
     # Triton spends a stage on page ids. Both counts give one buffer of keys, which fits the 99 KB of small cards.
     stages, is_small = 2 if layer.page_size is None else 3, rows * widest <= 2048
     fanout = layer.full_group // layer.group if layer.rope_size is None else 1  # a latent cache has no heads to pick

@@ -1,14 +1,14 @@
 """The templates of attention. Only fi-trace loads this."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fi_attention.kv_cache.trace import CACHE_AXES, KV_INDPTR, cache_tensor, layout_suffixes, size_axes
 from fi_trace import Const, OnesBetween, Scalar, Tensor, TraceTemplate, Var
 
-_AXES: dict[str, Var | Const] = {
+AXES: dict[str, Var | Const] = {
     "batch_size": Var("Requests."),
     "total_q": Var("Queries of all requests, with padding."),
     "total_kv": Var("Keys of all requests."),
@@ -31,11 +31,10 @@ _TABLES = {
 _TOTALS = {"total_q": "qo_indptr", "total_kv": "kv_indptr", "num_kv_indices": "kv_indptr"}
 
 
-def _options(rows: str, mask_bits: torch.Tensor | None) -> dict[str, Tensor]:
-    """Each that a call gives adds its name to the definition's. Sinks are weights, so workloads do not store them."""
+def _mask_inputs(rows: str, mask_bits: torch.Tensor | None) -> dict[str, Tensor]:
+    """Each that a call gives adds its name to the definition's."""
     option = partial(Tensor, optional=True)
     bits = partial(option, param="mask_bits", dtype="uint8", save=True)
-    scale = partial(option, ["one"], dtype="float32", save=True)
     if mask_bits is not None and mask_bits.ndim == 2:
         mask = {"tree_mask": bits([rows, "tree_bytes"], description="Which of its request's drafts a query sees.")}
     else:
@@ -45,15 +44,42 @@ def _options(rows: str, mask_bits: torch.Tensor | None) -> dict[str, Tensor]:
         "kv_offsets": option(["batch_size"], description="The position of each request's first key."),
         **mask,
         "mask_indptr": option(["len_indptr"], description="The byte at which each request's mask begins."),
+    }
+
+
+def scoring_inputs() -> dict[str, Tensor]:
+    """Sinks are weights, so workloads do not store them."""
+    option = partial(Tensor, optional=True)
+    scale = partial(option, ["one"], dtype="float32", save=True)
+    return {
         "sinks": option(["num_qo_heads"], dtype="float32", description="One more score, which has no value."),
         "device_scale": scale(description="Multiplies sm_scale."),
         "device_out_scale": scale(description="Multiplies the output."),
     }
 
 
-def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, **given: Any) -> TraceTemplate:
+def results(rows: list[str], size: str, like: str) -> dict[str, Tensor]:
+    return {
+        "output": Tensor([*rows, size], param="out", dtype_from=like, description="0 for a row that sees no key."),
+        "lse": Tensor(rows, dtype="float32", description="The log-sum-exp of the scores, in base 2."),
+    }
+
+
+class Form(NamedTuple):
+    """What a call's batch and causal flag give its template."""
+
+    tables: dict[str, Tensor]
+    rows: list[str]
+    stage: str
+    suffixes: list[str]
+    fixed: dict[str, object]
+    constraints: list[str]
+    tags: list[str]
+
+
+def form_of(q: torch.Tensor, k: torch.Tensor, causal: bool, given: dict[str, Any]) -> Form:
     tables = {key: x for key, x in _TABLES.items() if given[x.param or key] is not None}
-    is_paged, is_table, is_equal = k.ndim == 4, "seq_lens" in tables, "qo_indptr" not in tables
+    is_table, is_equal = "seq_lens" in tables and "kv_indptr" not in tables, "qo_indptr" not in tables
     tables.pop("kv_indices" if is_table else "block_table", None)
     requests = len(given["kv_lens"]) if is_table else len(given["kv_indptr"]) - 1 if "kv_indptr" in tables else None
     is_decode = is_equal and len(q) == requests
@@ -62,42 +88,47 @@ def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, 
     if "kv_last_page_len" in tables and k.shape[1] == 1:
         del tables["kv_last_page_len"]
         fixed["last_page_len"] = OnesBetween("kv_indptr")
-
-    rows, (qk, vo) = ["batch_size" if is_decode else "total_q", "num_qo_heads"], size_axes(k, v)
-    is_mla = not is_paged and qk != vo and q.shape[1] == k.shape[1]
-    op_type = "gqa_paged" if is_paged else "mla_ragged" if is_mla else "gqa_ragged"
-    stage = "decode" if is_decode else "prefill_causal" if causal else "prefill_noncausal"
-    like = "q" if given["out_dtype"] is None else "out_dtype"
     forms = {
         "table": is_table,
+        "lens": "seq_lens" in tables and not is_table,
         "single": requests is None,
         "uniform": is_equal and requests is not None and not is_decode,
     }
+    totals = (f"{total} >= {indptr}[-1].item()" for total, indptr in _TOTALS.items() if indptr in tables)
+    return Form(
+        tables,
+        ["batch_size" if is_decode else "total_q", "num_qo_heads"],
+        "decode" if is_decode else "prefill_causal" if causal else "prefill_noncausal",
+        [form for form, holds in forms.items() if holds],
+        fixed,
+        ["len_indptr == batch_size + 1", *totals],
+        [f"stage:{'decode' if is_decode else 'prefill'}"],
+    )
+
+
+def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool, **given: Any) -> TraceTemplate:
+    form, is_paged, (qk, vo) = form_of(q, k, causal, given), k.ndim == 4, size_axes(k, v)
+    is_mla = not is_paged and qk != vo and q.shape[1] == k.shape[1]
+    op_type = "gqa_paged" if is_paged else "mla_ragged" if is_mla else "gqa_ragged"
     return TraceTemplate(
         op_type,
-        _AXES | ({"num_kv_heads": Const("As many as the query heads.", "")} if is_mla else {}),
+        AXES | ({"num_kv_heads": Const("As many as the query heads.", "")} if is_mla else {}),
         {
-            "q": Tensor([*rows, qk], description="The queries."),
+            "q": Tensor([*form.rows, qk], description="The queries."),
             "k_cache" if is_paged else "k": cache_tensor(k, qk, param="k", description="The keys."),
             "v_cache" if is_paged else "v": cache_tensor(v, vo, param="v", description="The values."),
-            **tables,
-            **_options(rows[0], given["mask_bits"]),
+            **form.tables,
+            **_mask_inputs(form.rows[0], given["mask_bits"]),
+            **scoring_inputs(),
             "sm_scale": Scalar(param="scale", description="Scales the scores; by default the head size to the -0.5."),
         },
-        {
-            "output": Tensor([*rows, vo], param="out", dtype_from=like, description="0 for a row that sees no key."),
-            "lse": Tensor(rows, dtype="float32", description="The log-sum-exp of the scores, in base 2."),
-        },
-        name_prefix=f"{op_type}_{stage}",
-        name_suffixes=[*(form for form, holds in forms.items() if holds), *layout_suffixes(k, v)],
+        results(form.rows, vo, "q" if given["out_dtype"] is None else "out_dtype"),
+        name_prefix=f"{op_type}_{form.stage}",
+        name_suffixes=[*form.suffixes, *layout_suffixes(k, v)],
         defaults={"out_scale": 1.0, "batch_invariant": False},
-        fixed=fixed,
-        constraints=[
-            "num_qo_heads % num_kv_heads == 0",
-            "len_indptr == batch_size + 1",
-            *(f"{total} >= {indptr}[-1].item()" for total, indptr in _TOTALS.items() if indptr in tables),
-        ],
-        tags=[f"stage:{'decode' if is_decode else 'prefill'}"],
+        fixed=form.fixed,
+        constraints=["num_qo_heads % num_kv_heads == 0", *form.constraints],
+        tags=form.tags,
         description="Grouped-query attention. A causal mask puts a request's last query at its last key.",
     )
 
