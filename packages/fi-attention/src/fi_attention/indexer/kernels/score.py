@@ -34,14 +34,14 @@ def _find_request(q_indptr, token, tokens, requests, errors):
         q_len = tokens // requests
         return token // q_len, token - token % q_len, token - token % q_len + q_len
     else:
-        owners = tl.full((AT_ONCE,), -1, tl.int32)  # `requests` marks a bad entry
+        # `requests` marks a bad entry. With a vector carried here, Triton 3.9 would load the keys byte by byte.
+        owner = -1
         for start in tl.range(0, requests, AT_ONCE, num_stages=1):
             request = start + tl.arange(0, AT_ONCE)
             q_first, q_len, is_bad = read_span(q_indptr, request, request < requests, tokens)
             is_bad |= (request == 0) & (q_first != 0)
             owns = (q_first <= token) & (token < q_first + q_len)
-            owners = tl.maximum(owners, tl.where(is_bad, requests, tl.where(owns, request, -1)))
-        owner = tl.max(owners)
+            owner = tl.maximum(owner, tl.max(tl.where(is_bad, requests, tl.where(owns, request, -1))))
         is_owned = (owner >= 0) & (owner < requests)
         first, count, _ = read_span(q_indptr, owner, is_owned, tokens)
         report(errors, "q_indptr", owner == requests)
@@ -63,7 +63,7 @@ def _score_span(
 ):  # fmt: skip
     """Keys are the product's rows, so a thread sums over heads in its own registers, and no key affects another."""
     SIZE: tl.constexpr = q.shape[2]
-    IS_IN_ONE_PAGE: tl.constexpr = keys.k.shape[1] % KEYS == 0
+    IS_IN_ONE_PAGE: tl.constexpr = keys_in(cache.shape[1], SIZE) % KEYS == 0
     pair, features, query = tl.arange(0, QUERIES * HEADS), tl.arange(0, SIZE)[None, :], tl.arange(0, QUERIES)[None, :]
     tokens, heads = token + pair // HEADS, pair % HEADS
     present = (pair < count * HEADS) & (heads < q.shape[1])
