@@ -3,12 +3,15 @@
 Each library's result is held against the exact one, so that their rounding errors do not add up.
 """
 
+import math
+
 import pytest
 import torch
 
 import fi_attention
 from attention_cases import E4M3, Case, offsets
 from fi_core.testing import assert_matches
+from mla_adapter_cases import LatentCase, planned_wrapper
 from wrapper_cases import CONFIGS, CUDA, WRAPPERS, flat_mask, inputs_of, plan, tables_of
 
 pytestmark = pytest.mark.gpu
@@ -128,6 +131,15 @@ def test_xqa(library):
     decode = (library if library is fi_attention else library.decode).xqa_batch_decode_with_kv_cache
     out = decode(*inputs_of(case), workspace(), table, ints(case.kv_lens), 1024, bmm1_scale=0.05)
     check(library, case.expected(scale=0.05), out)
+
+
+@pytest.mark.parametrize("q_lens", [1, (40, 1, 3)], ids=str)
+@pytest.mark.parametrize(("causal", "base_e"), [(False, False), (True, True)])
+def test_mla(library, q_lens, causal, base_e):
+    case = LatentCase(CUDA, q_lens, (70, 33, 900), spare=0.0)
+    wrapper = planned_wrapper(case, causal, library, backend="fa3")
+    out, lse = wrapper.run(*case.parts(), return_lse=True, return_lse_base_on_e=base_e)
+    check(library, case.expected(case.seen(causal)), out, lse / math.log(2) if base_e else lse)
 
 
 def test_merge_state(library):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fi_core
-from fi_attention import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
-from views import view_in_nans
+from fi_attention import append_paged_kv_cache, append_paged_mla_kv_cache, get_batch_indices_positions, get_seq_lens
+from views import assert_margin_untouched, view_in_nans
 
 PAGES, HEADS, SIZE = 12, 3, 64
 
@@ -175,6 +175,91 @@ CACHE = torch.zeros(PAGES, 2, 4, HEADS, SIZE, dtype=torch.float16)
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         append_paged_kv_cache(**new_tokens("cpu") | dict(paged_kv_cache=CACHE) | change)
+
+
+def latent_write(device, sizes=(512, 64), page_size=4, dtype=torch.float16, index_dtype=torch.int32):
+    """The arguments, the one tensor that both caches are cut from, and what it should come to hold."""
+    arguments = new_tokens(device, page_size, index_dtype, (1, sum(sizes), 0))
+    rows = arguments.pop("append_key")[:, 0].to(dtype)
+    del arguments["append_value"]
+    expected = expected_cache(rows, page_size)
+    cache = view_in_nans(torch.zeros_like(expected), 16)
+    parts = *rows.split(sizes, 1), *cache.split(sizes, 2)
+    arguments |= zip(("append_ckv", "append_kpe", "ckv_cache", "kpe_cache"), parts, strict=True)
+    return arguments, cache, expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, dict(sizes=(256, 64), page_size=1), dict(sizes=(512, 0)), dict(sizes=(75, 10), index_dtype=torch.int64)],
+    ids=str,
+)
+def test_latent_write_into_slices_of_one_tensor(options, any_device):
+    arguments, cache, expected = latent_write(any_device, **options)
+    append_paged_mla_kv_cache(**arguments)
+    assert torch.equal(cache, expected)
+    assert_margin_untouched(cache)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_latent_write_of_fp8_into_two_tensors(dtype, any_device):
+    arguments, _, expected = latent_write(any_device, dtype=dtype)
+    caches = {name: arguments[name].contiguous() for name in ("ckv_cache", "kpe_cache")}
+    append_paged_mla_kv_cache(**arguments | caches)
+    assert torch.equal(torch.cat([x.view(torch.uint8) for x in caches.values()], 2), expected.view(torch.uint8))
+
+
+def test_latent_write_of_no_tokens(any_device):
+    arguments, cache, _ = latent_write(any_device)
+    empty = {name: arguments[name][:0] for name in ("append_ckv", "append_kpe", "batch_indices", "positions")}
+    append_paged_mla_kv_cache(**arguments | empty)
+    assert not cache.any()
+
+
+def test_latent_write_compiles_into_slices_of_one_tensor(device):
+    arguments, cache, expected = latent_write(device)
+    torch.compile(append_paged_mla_kv_cache, fullgraph=True, backend="aot_eager")(**arguments)
+    assert torch.equal(cache, expected)
+
+
+@pytest.mark.parametrize(("name", "entry", "value", "skipped"), BAD_INDICES)
+def test_latent_write_skips_and_reports_a_bad_index(name, entry, value, skipped, kernel_device):
+    arguments, cache, expected = latent_write(kernel_device)
+    arguments[name][entry], expected[skipped] = value, 0
+    append_paged_mla_kv_cache(**arguments)
+    with pytest.raises(ValueError, match=f"append_paged_mla_kv_cache: {name}"):
+        fi_core.check_errors(wait=True)
+    assert torch.equal(cache, expected)
+    assert_margin_untouched(cache)
+
+
+@pytest.mark.gpu
+def test_latent_write_past_2_to_the_32_elements():
+    arguments, _, expected = latent_write("cuda")
+    skipped = 2**32 // expected[0].numel() + 1
+    cache = expected.new_zeros(skipped + PAGES, *expected.shape[1:])
+    arguments["kv_indices"] += skipped
+    append_paged_mla_kv_cache(**arguments | dict(ckv_cache=cache[..., :512], kpe_cache=cache[..., 512:]))
+    assert torch.equal(cache[skipped:], expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (dict(kpe_cache=None), TypeError, "kpe_cache is a NoneType"),
+        (dict(kpe_cache=CACHE[1:, 0, :, 0]), ValueError, r"kpe_cache has shape \(11, 4, 64\), but needs \(12, 4, 64\)"),
+        (dict(ckv_cache=CACHE[:, 0, :, 0]), ValueError, r"append_ckv has shape \(5, 512\), but needs \(5, 64\)"),
+        (dict(ckv_cache=CACHE[:, 0, :0, 0], kpe_cache=CACHE[:, 0, :0, 0]), ValueError, "page size 0"),
+        (dict(append_kpe=torch.zeros(5, 64)), ValueError, "append_kpe has dtype torch.float32"),
+        (dict(kv_indptr=ints([0, 5])), ValueError, r"kv_indptr has shape \(2,\), but needs \(4,\)"),
+        (dict(kv_indices=ints([7, 2, 11, 5, PAGES])), ValueError, f"kv_indices holds {PAGES}"),
+    ],
+)
+def test_latent_write_refuses_bad_arguments_before_writing(change, error, message):
+    arguments, cache, _ = latent_write("cpu")
+    with pytest.raises(error, match=message):
+        append_paged_mla_kv_cache(**arguments | change)
+    assert not cache.any()
 
 
 def test_seq_lens_are_zero_without_pages(device):

@@ -14,7 +14,7 @@ _concat = Operator("concat_mla_k", reference=reference.concat_keys, launcher=lau
 
 @public
 def concat_mla_k(k: Tensor, k_nope: Tensor, k_rope: Tensor) -> None:
-    """Fill `k` with `k_nope`, `[tokens, heads, size]`, and after each head its token's `k_rope`, `[tokens, 1, size]`."""
+    """Fill each head of `k` from `k_nope`, `[tokens, heads, size]`, and then from `k_rope`, `[tokens, 1, size]`."""
     tokens, heads, nope_size = check_tensor("k_nope", k_nope, _DTYPES, 3)
     dtypes = (k_nope.dtype,)
     rope_size = check_tensor("k_rope", k_rope, dtypes, 3)[2]

@@ -77,7 +77,8 @@ def _attend(
     batch, slots = (keys, None) if isinstance(keys, Batch) else (None, keys)
     if batch is not None and len(shape) == 4 and shape[0] != batch.requests:
         raise ValueError(f"the query has shape {tuple(shape)}, but its table has {batch.requests} requests")
-    out_shape = (*shape[:-1], _LATENT_OF_WIDTH[shape[-1]])
+    *outer, width = shape
+    out_shape = (*outer, _LATENT_OF_WIDTH[width])
     rows = None if out is None else output_rows("out", out, out_shape)
     result = latent_attention(
         query.flatten(0, -3),
@@ -95,9 +96,9 @@ def _attend(
     )
     written = result[0] if isinstance(result, tuple) else result
     if out is None:
-        out = written.view(out_shape)
+        out = written.view(*out_shape)
     elif rows is None:
-        out.copy_(written.view(out_shape))
+        out.copy_(written.view(*out_shape))
     return (out, result[1]) if return_lse else out
 
 
@@ -251,10 +252,10 @@ def _check_same_memory(k_cache: Tensor, v_cache: Tensor, latent: int) -> None:
 def _xqa_pages(k_cache: Tensor, page_size: int) -> Tensor:
     """XQA's cache is a list of tokens, or of pages with or without an axis for the one head."""
     if k_cache.ndim == 2:
-        slots = k_cache.shape[0]
+        slots, width = k_cache.shape
         if slots % page_size:
             raise ValueError(f"k_cache has {slots} rows, but needs a multiple of page_size, {page_size}")
-        return k_cache.unflatten(0, (slots // page_size, page_size))
+        return k_cache.view(slots // page_size, page_size, width)
     if k_cache.ndim == 4:
         if 1 not in k_cache.shape[1:3]:
             raise ValueError(f"k_cache has shape {tuple(k_cache.shape)}, but needs one head, on axis 1 or 2")

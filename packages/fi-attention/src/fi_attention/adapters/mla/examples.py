@@ -29,7 +29,8 @@ def _wrapper(make: Inputs) -> Bound:
     q = make.normal(7, _HEADS, _LATENT + _ROPE)
     wrapper = fi_attention.BatchMLAPagedAttentionWrapper(make.indices([]))
     layer = _HEADS, _LATENT, _ROPE, _PAGE_SIZE, True, _SCALE, q.dtype, cache.dtype
-    wrapper.plan(make.indices([0, 5, 7]), *_page_lists(make, tables), lengths, *layer)
+    kv_indptr, page_ids = _page_lists(make, tables)
+    wrapper.plan(make.indices([0, 5, 7]), kv_indptr, page_ids, lengths, *layer)
     return partial(wrapper.run, q[..., :_LATENT], q[..., _LATENT:], cache[..., :_LATENT], cache[..., _LATENT:])
 
 
@@ -54,8 +55,8 @@ def _cute_dsl_wrapper(make: Inputs) -> Bound:
 def _append(make: Inputs) -> Bound:
     _, _, tables, lengths = _inputs(make)
     kv_indptr, page_ids = _page_lists(make, tables)
-    rows = (make.normal(4, size) for size in (_LATENT, _ROPE))
-    caches = (make.normal(len(page_ids), _PAGE_SIZE, size) for size in (_LATENT, _ROPE))
+    rows = make.normal(4, _LATENT), make.normal(4, _ROPE)
+    caches = make.normal(len(page_ids), _PAGE_SIZE, _LATENT), make.normal(len(page_ids), _PAGE_SIZE, _ROPE)
     places = make.indices([0, 0, 1, -1]), make.indices([63, 64, 32, 0])
     append = fi_attention.append_paged_mla_kv_cache
     return partial(append, *rows, *places, *caches, page_ids, kv_indptr, lengths % _PAGE_SIZE)

@@ -21,4 +21,4 @@ def concat_keys(k_nope, k_rope, k, ROWS: tl.constexpr, NOPE: tl.constexpr, ROPE:
         nope = tl.load(at(k_nope, (token, head, nope_columns)), in_nope)
         rope = tl.load(at(k_rope, (token, 0, rope_columns)), in_rope)
         tl.store(at(k, (token, head, nope_columns)), nope, in_nope)
-        tl.store(at(k, (token, head, k_nope.shape[2] + rope_columns)), rope, in_rope)
+        tl.store(at(k, (token, head, rope_columns + k_nope.shape[2])), rope, in_rope)
