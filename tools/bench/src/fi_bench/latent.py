@@ -8,7 +8,7 @@ import torch
 from fi_bench.attention import FP8, Attention
 from fi_bench.row import Check, Inputs, dtype_label, random_inputs
 
-# Hopper's FP8 products keep about 13 bits of their sums, so scores this close to the largest one's scale may swap.
+# Hopper's FP8 products keep about 13 bits of their sums, so scores this close, relative to the largest, may swap.
 SCORE_TOLERANCE = 2**-9
 
 
@@ -98,7 +98,7 @@ class Indexer(Latent):
 
     def expect_slots(self, q: torch.Tensor, cache: torch.Tensor, weights: torch.Tensor) -> Check:
         """Checks the first and the last query of every request, by the scores of their slots, so that ties are free."""
-        keys, scales = cache.flatten(1).split([self.page_size * self.qk_dim, self.page_size * 4], 1)
+        keys, scales = torch.split(cache.flatten(1), [self.page_size * self.qk_dim, self.page_size * 4], 1)
         keys, scales = keys.reshape(-1, self.qk_dim), scales.contiguous().view(torch.float32).flatten()
         expected = {}
         for request, (q_len, kv_len) in enumerate(self._lengths):

@@ -22,7 +22,8 @@ _INTRODUCTION = """\
 Times are microseconds per call. A ratio is the fastest peer's time over ours, so above 1 we are faster.
 `fi` is FlashInfer (`fa2`, `fa3`, `xqa` and `cascade` are its routes), `fa4` is FlashAttention-4, and `cudnn` is cuDNN
 through PyTorch. `flex` is FlexAttention, compiled for the row's shape, and `causal` is our own causal attention.
-`cublas` is cuBLAS through PyTorch, on 16-bit copies of quantised operands. `deepgemm` is DeepGEMM and `humming` is Humming."""  # noqa: E501
+`cublas` is cuBLAS through PyTorch, on 16-bit copies of quantised operands. `deepgemm` is DeepGEMM and `humming` is Humming.
+`flashmla` is FlashMLA."""  # noqa: E501
 
 _METHOD = f"""\
 ## Method
@@ -44,6 +45,10 @@ _METHOD = f"""\
 - In `dllm-variants`, `fi-cascade` takes one block at a time: attention over the block, over its prefix, and a merge.
   Peak memory is what a contender's plan keeps and its call allocates, the output included. It leaves out the inputs,
   FlashInfer's workspace, and the mask of one byte for each query and key from which `fi-custom-mask` is planned.
+- `mla` rows have a bf16 cache of 576/512 in pages of 64, unless the row says otherwise. Ours is `latent_attention`, and no
+  peer is timed while it schedules. In `top-2048` rows, `fi-fa3` takes each query's slots as pages of one token, and
+  `flashmla` gets its heads padded to 64. Over an FP8 cache FlashMLA needs FP8 queries, so it is printed but not ranked.
+  The indexer's peer is DeepGEMM's scores and then FlashInfer's top-k. Its slots are checked by their scores.
 - In `gemm-variants`, `g32` is 32 groups of uneven sizes, and `m` counts the rows of them all.
 - `moe` and `moe-models` include routing, and their floors count only the experts that are hit. Each set of inputs picks
   other experts from one copy of the weights. With `skewed` routing, the busiest gets four to eight times its share.

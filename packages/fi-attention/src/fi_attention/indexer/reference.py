@@ -15,7 +15,7 @@ def _keys_and_scales(cache: Tensor) -> tuple[Tensor, Tensor]:
     """Views of their bytes, each `[pages, page_size, bytes]`."""
     pages, page_size, _, width = cache.shape
     sizes = width - SCALE_BYTES, SCALE_BYTES
-    keys, scales = cache.view(torch.uint8).flatten(1).split([page_size * size for size in sizes], 1)
+    keys, scales = torch.split(cache.view(torch.uint8).flatten(1), [page_size * size for size in sizes], 1)
     return keys.view(pages, page_size, sizes[0]), scales.view(pages, page_size, sizes[1])
 
 
