@@ -209,7 +209,7 @@ REFUSALS = {
     f"need a supported size.*{SUPPORTED}": dict(q=zeros(2, 4, 384), cache=zeros(3, 8, 384)),
     rf"\(3, 8, 448\) and shape \(3, 8, 128\).*{SUPPORTED}": dict(cache=(zeros(3, 8, 448), zeros(3, 8, 128))),
     r"\(2, 4, 576\) and cache has shape \(3, 8, 320\), but they need the same": dict(cache=zeros(3, 8, 320)),
-    r"cache's rope part has shape \(2, 8, 64\)": dict(cache=(zeros(3, 8, 512), zeros(2, 8, 64))),
+    r"\(2, 8, 64\), but they must agree": dict(cache=(zeros(3, 8, 512), zeros(2, 8, 64))),
     "q's rope part has dtype": dict(q=(zeros(2, 4, 512), zeros(2, 4, 64, dtype=bfloat16))),
     "q has 1 parts": dict(q=(zeros(2, 4, 576),)),
     "cache has dtype torch.bfloat16": dict(cache=zeros(3, 8, 576, dtype=bfloat16)),

@@ -118,7 +118,8 @@ def attention(
         check_mask(mask, requests, tokens, causal)
     if window is not None:
         window = min(check_integer("window", window, 0), MAX_KEYS)
-    if isinstance(soft_cap, Real) and not 0 < float(soft_cap) < math.inf:  # the operator refuses other types
+    # Testing for Real is slow, and the operator refuses other types.
+    if soft_cap is not None and isinstance(soft_cap, Real) and not 0 < float(soft_cap) < math.inf:
         raise ValueError(f"soft_cap is {soft_cap}, but must be positive and finite, or None")
     scale, out_scale, device_scale, device_out_scale, out, out_dtype, lse = check_rows(
         q, (tokens, heads, v_size), requests if q_indptr is None else None, sinks,

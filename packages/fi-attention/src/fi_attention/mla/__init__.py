@@ -10,7 +10,7 @@ from fi_attention.gqa.arguments import ROW_DTYPES, check_rows
 from fi_attention.gqa.batch import Batch
 from fi_attention.mla import launch, reference
 from fi_core import Operator, public
-from fi_core.checks import FP8S, INDICES, check_shape, check_tensor
+from fi_core.checks import FP8S, INDICES, check_tensor
 
 __all__ = ["latent_attention"]
 
@@ -47,10 +47,9 @@ def _split(
         raise ValueError(f"{name} has {len(value)} parts, but must be one tensor, or its latent and rope parts")
     latent, rope = value
     shape = check_tensor(name, latent, dtypes, 3)
-    rope_name = name + "'s rope part"
-    *rows, rope_size = check_tensor(rope_name, rope, (latent.dtype,), 3)
-    if rows[0] != shape[0] or rows[1] != shape[1]:
-        check_shape(rope_name, rope, (latent.dtype,), (*shape[:2], rope_size))
+    first, second, rope_size = check_tensor(name + "'s rope part", rope, (latent.dtype,), 3)
+    if first != shape[0] or second != shape[1]:
+        raise ValueError(f"{name} has {_shapes(value)}, but they must agree in their first two sizes")
     return latent, rope if rope_size else None, shape, (shape[2], rope_size)
 
 
