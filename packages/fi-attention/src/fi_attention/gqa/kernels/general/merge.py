@@ -37,9 +37,10 @@ def _run_deep_jobs(plan, partials, out, lse, merges, GROUP: tl.constexpr, COLUMN
     """For a few wide rows in very many parts, which threads share out. A job is `COLUMNS` of one row."""
     SIZE: tl.constexpr = out.shape[2]
     PARTS: tl.constexpr = 8192 // COLUMNS
-    heads, runs = partials.shape[1], SIZE // COLUMNS
-    for job in tl.range(tl.program_id(0), partials.shape[2] * merges * heads * runs, tl.num_programs(0), num_stages=1):
-        columns, tile = job % runs * COLUMNS + tl.arange(0, COLUMNS), job // runs
+    RUNS: tl.constexpr = SIZE // COLUMNS
+    heads = partials.shape[1]
+    for job in tl.range(tl.program_id(0), partials.shape[2] * merges * heads * RUNS, tl.num_programs(0), num_stages=1):
+        columns, tile = job % RUNS * COLUMNS + tl.arange(0, COLUMNS), job // RUNS
         head, row = tile % heads, tile // (heads * merges)
         merge = Merge(*read_record(plan, plan.shape[0] - 1 - tile // heads % merges, 4))
         if row < merge.q_count * GROUP:
@@ -57,7 +58,7 @@ def _run_deep_jobs(plan, partials, out, lse, merges, GROUP: tl.constexpr, COLUMN
             place = merge.q_first + row // GROUP, head * GROUP + row % GROUP
             tl.store(at(out, place + (columns,)), narrow(values * (1 / tl.where(total == 0, 1.0, total)), out))
             if lse is not None:
-                tl.store(at(lse, place), peak + tl.log2(total), job % runs == 0)
+                tl.store(at(lse, place), peak + tl.log2(total), job % RUNS == 0)
 
 
 @triton.jit
