@@ -126,7 +126,8 @@ class LatentCase(Case):
         lse, around_lse = _surrounded(shape[:2], poison, torch.float32, self.device, self.layout)
         options = self.options(**options) | {"out": out, "lse": lse if self.config.lse else None}
         with _dirty_scratch():
-            assert self.call(**options) is out
+            returned = self.call(**options)
+        assert returned is out
         results = out.clone(), lse.clone() if self.config.lse else None
         for inside, whole in (out, around_out), (lse, around_lse):
             inside.fill_(poison)
