@@ -209,6 +209,17 @@ def test_latent_write_of_fp8_into_two_tensors(dtype, any_device):
     assert torch.equal(torch.cat([x.view(torch.uint8) for x in caches.values()], 2), expected.view(torch.uint8))
 
 
+def test_latent_write_of_more_tokens_than_a_block_takes(any_device):
+    arguments, cache, _ = latent_write(any_device)
+    rows, positions = torch.randn(19, 576).to(cache), torch.randperm(20, dtype=torch.int32)[:19].to(any_device)
+    arguments |= dict(append_ckv=rows[:, :512], append_kpe=rows[:, 512:], positions=positions)
+    arguments |= dict(batch_indices=torch.ones_like(positions), kv_indptr=ints([0, 0, 5, 5], any_device))
+    expected = torch.zeros_like(cache)
+    expected[arguments["kv_indices"][positions // 4], positions % 4] = rows
+    append_paged_mla_kv_cache(**arguments)
+    assert torch.equal(cache, expected)
+
+
 def test_latent_write_of_no_tokens(any_device):
     arguments, cache, _ = latent_write(any_device)
     empty = {name: arguments[name][:0] for name in ("append_ckv", "append_kpe", "batch_indices", "positions")}

@@ -10,6 +10,8 @@ from fi_core.sizes import ceil_div, next_power_of_2
 _KERNELS = "fi_attention.kv_cache.kernels"
 _TILE = 1024
 _TOKENS_TO_LOCATE = 128
+# Eight threads copy a latent token, a cache line at a time. So 8,192 tokens fit on an H100 at once.
+_LATENT_TOKENS, _RUN_BYTES, _LATENT_WARPS = 8, 128, 2
 
 
 def _index_views(names: str, dtypes: tuple[torch.dtype, ...]) -> dict[str, View]:
@@ -79,8 +81,8 @@ def _choose_append_latent(
             kpe_cache=view(dtype, None, page_size, rope),
             errors="int64",
         ),
-        constants=dict(LATENT=next_power_of_2(latent), ROPE=next_power_of_2(rope)),
-        options=dict(num_warps=1),  # a token is about 1 KB, and this way the most tokens wait for their indices at once
+        constants=dict(TOKENS=_LATENT_TOKENS, RUN=_RUN_BYTES // dtype.itemsize),
+        options=dict(num_warps=_LATENT_WARPS),
     )
 
 
@@ -101,7 +103,8 @@ def append_latent(
     spec = _choose_append_latent(gpu.card.arch, ckv_cache.dtype, page_size, latent, rope, *index_dtypes)
     indices = batch_indices, positions, kv_indices, kv_indptr
     errors = gpu.error_record("append_paged_mla_kv_cache")
-    gpu.launch(spec, (tokens, 1, 1), append_ckv, append_kpe, *indices, ckv_cache, kpe_cache, errors)
+    grid = (ceil_div(tokens, _LATENT_TOKENS), 1, 1)
+    gpu.launch(spec, grid, append_ckv, append_kpe, *indices, ckv_cache, kpe_cache, errors)
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from fi_attention.kv_cache.kernels.slots import find_slot
+from fi_attention.kv_cache.kernels.slots import find_slot, read_place, slot_at
 from fi_core.kernels.parts import at, wait_for_inputs
 
 
@@ -37,6 +37,23 @@ def append(
 
 
 @triton.jit
+def _load_runs(rows, token, is_token, RUN: tl.constexpr):
+    """A tile for each run of columns. All have one layout, in which a thread serves one token."""
+    runs = ()
+    for start in tl.static_range(0, rows.shape[1], RUN):
+        columns = start + tl.arange(0, RUN)[None, :]
+        runs += (tl.load(at(rows, (token, columns)), is_token & (columns < rows.shape[1])),)
+    return runs
+
+
+@triton.jit
+def _store_runs(cache, page, slot, runs, has_slot, RUN: tl.constexpr):
+    for run in tl.static_range(len(runs)):
+        columns = run * RUN + tl.arange(0, RUN)[None, :]
+        tl.store(at(cache, (page, slot, columns)), runs[run], has_slot & (columns < cache.shape[2]))
+
+
+@triton.jit
 def append_latent(
     ckv,
     kpe,
@@ -47,18 +64,16 @@ def append_latent(
     ckv_cache,
     kpe_cache,
     errors,
-    LATENT: tl.constexpr,
-    ROPE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    RUN: tl.constexpr,
 ):
-    token = tl.program_id(0)
-    latent_columns, rope_columns = tl.arange(0, LATENT), tl.arange(0, ROPE)
-    in_latent, in_rope = latent_columns < ckv.shape[1], rope_columns < kpe.shape[1]
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    is_token = token < ckv.shape[0]
     wait_for_inputs()
-    latent = tl.load(at(ckv, (token, latent_columns)), in_latent)
-    rope = tl.load(at(kpe, (token, rope_columns)), in_rope)
-    page, slot, has_slot = find_slot(
-        token, True, batch_indices, positions, kv_indices, kv_indptr, ckv_cache.shape[0], ckv_cache.shape[1], errors
-    )
-    width = has_slot.to(tl.int32) * (16 * (LATENT + ROPE))  # a multiple of 16 keeps the stores wide
-    tl.store(at(ckv_cache, (page, slot, latent_columns)), latent, in_latent & (latent_columns < width))
-    tl.store(at(kpe_cache, (page, slot, rope_columns)), rope, in_rope & (rope_columns < width))
+    request, position = read_place(token, is_token, batch_indices, positions)
+    latent, rope = _load_runs(ckv, token, is_token, RUN), _load_runs(kpe, token, is_token, RUN)
+    tl.debug_barrier()  # or ptxas would start those loads only at the end of the chain of index loads
+    pages = ckv_cache.shape[0]
+    page, slot, has_slot = slot_at(request, position, kv_indices, kv_indptr, pages, ckv_cache.shape[1], errors)
+    _store_runs(ckv_cache, page, slot, latent, has_slot, RUN)
+    _store_runs(kpe_cache, page, slot, rope, has_slot, RUN)

@@ -22,10 +22,20 @@ def find_request(indptr, token, is_wanted):
 
 
 @triton.jit
+def read_place(token, is_token, batch_indices, positions):
+    """A token's request and position."""
+    return tl.load(at(batch_indices, (token,)), is_token, -1), tl.load(at(positions, (token,)), is_token, 0)
+
+
+@triton.jit
 def find_slot(token, is_token, batch_indices, positions, kv_indices, kv_indptr, pages, PAGE_SIZE: tl.constexpr, errors):
+    request, position = read_place(token, is_token, batch_indices, positions)
+    return slot_at(request, position, kv_indices, kv_indptr, pages, PAGE_SIZE, errors)
+
+
+@triton.jit
+def slot_at(request, position, kv_indices, kv_indptr, pages, PAGE_SIZE: tl.constexpr, errors):
     """A token's page and its place there, and whether it has them: padding and bad indices do not."""
-    request = tl.load(at(batch_indices, (token,)), is_token, -1)
-    position = tl.load(at(positions, (token,)), is_token, 0)
     has_request = (request >= 0) & (request < kv_indptr.shape[0] - 1)
     first = tl.load(at(kv_indptr, (request,)), has_request, 0)
     end = tl.load(at(kv_indptr, (request + 1,)), has_request, 0)
