@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,6 +25,18 @@ def test_the_readme_example_prints_what_it_says(capsys):
 def test_the_attention_examples_run(page):
     out = run_examples(f"docs/{page}")["out"]
     assert out.shape[1:] == (32, 128) and out.isfinite().all() and out.any()
+
+
+@pytest.mark.parametrize(("page", "name"), [("mla", "out"), ("mla", "sparse"), ("indexer", "out")])
+def test_the_examples_of_latent_attention_run(page, name):
+    out = run_examples(f"docs/{page}.md")[name]
+    assert out.shape[1:] == (16, 512) and out.isfinite().all() and out.any()
+
+
+def test_the_examples_of_flashinfers_mla_names_agree():
+    names = run_examples("docs/mla-adapters.md")
+    assert names["out"].any()
+    torch.testing.assert_close(names["same"][:, 0], names["out"], rtol=2**-6, atol=2**-6)
 
 
 @pytest.mark.parametrize(

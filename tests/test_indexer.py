@@ -138,7 +138,8 @@ def test_queries_go_in_pieces_that_fit_the_scratch(kernel_device, monkeypatch):
     case = Case([100, 128], [4, 3])
     whole = case.select(kernel_device, 16)
     monkeypatch.setattr(launch, "_SCRATCH_WORDS", 3 * 131)
-    assert torch.equal(case.select(kernel_device, 16), whole)
+    in_pieces = case.select(kernel_device, 16)
+    assert torch.equal(in_pieces, whole)
     case.check(whole)
 
 
@@ -156,14 +157,16 @@ def test_scratch_stays_under_128_mb(pages, monkeypatch):
 def test_the_earlier_of_equal_keys_wins(any_device):
     case = Case([200])
     case.weights.zero_()
-    assert case.select(any_device, 70)[0].tolist() == case.slots(0, 70).tolist()
+    out = case.select(any_device, 70)
+    assert out[0].tolist() == case.slots(0, 70).tolist()
 
 
 def test_a_key_that_holds_nan_ranks_last(any_device):
     case = Case([64])
     [page] = case.pages[0]
     case.cache[page].flatten()[5 * 32] = NAN_BYTE
-    assert case.select(any_device, 63)[0].tolist() == [page * 64 + key for key in range(64) if key != 5]
+    out = case.select(any_device, 63)
+    assert out[0].tolist() == [page * 64 + key for key in range(64) if key != 5]
 
 
 def test_views(any_device):
@@ -182,10 +185,11 @@ def test_views(any_device):
 def test_empty_calls(any_device):
     case = Case([70])
     q, cache, weights = case.inputs(any_device)
-    assert select_slots(q[:0], cache, weights[:0], case.batch(any_device), 8).shape == (0, 8)
-    assert case.select(any_device, 0).shape == (1, 0)
+    no_queries = select_slots(q[:0], cache, weights[:0], case.batch(any_device), 8)
+    no_slots = case.select(any_device, 0)
     table, lengths = case.batch(any_device).page_ids[:0], ints([], any_device)
-    assert case.select(any_device, 3, Batch.from_table(table, lengths, ints([0], any_device))).tolist() == [[-1] * 3]
+    no_requests = case.select(any_device, 3, Batch.from_table(table, lengths, ints([0], any_device)))
+    assert (no_queries.shape, no_slots.shape, no_requests.tolist()) == ((0, 8), (1, 0), [[-1] * 3])
 
 
 @pytest.mark.parametrize(

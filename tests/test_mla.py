@@ -32,7 +32,6 @@ from mla_cases import (
     small_case,
     with_spare_pages,
 )
-from test_docs import run_examples
 
 CPU = torch.device("cpu")
 
@@ -104,14 +103,16 @@ def test_a_cache_with_no_pages_and_a_call_with_no_rows(config, any_device):
     case = LatentCase(config, 1, [0, 0], any_device)
     case.cache = case.cache[:0]
     case.check()
-    assert LatentCase(config, 1, [], any_device).run()[0].shape == (0, config.group, config.v_size)
+    out, _ = LatentCase(config, 1, [], any_device).run()
+    assert out.shape == (0, config.group, config.v_size)
 
 
 def test_the_tail_of_the_last_page_is_not_read(any_device):
     case = case_of(SMALL_PAGES, [1], [13], any_device)
     with_nan, _ = case.run()
     case.cache.nan_to_num_(0)
-    assert with_nan.isfinite().all() and torch.equal(with_nan, case.run()[0])
+    with_zeros, _ = case.run()
+    assert with_nan.isfinite().all() and torch.equal(with_nan, with_zeros)
 
 
 def test_very_negative_scores(any_device):
@@ -313,7 +314,8 @@ def test_scratch_stays_under_128_mb(ways):
 
 
 def test_a_negative_scale_takes_the_general_kernel(ways):
-    assert ways(meta_call("csr", 1, None, 64, 16) | {"scale": -0.1})[2] == ["plan_pieces", "attend"]
+    kernels = ways(meta_call("csr", 1, None, 64, 16) | {"scale": -0.1})[2]
+    assert kernels == ["plan_pieces", "attend"]
 
 
 PARTS_INPUTS = "q_nope q_pe ckv_cache kpe_cache"
@@ -372,8 +374,3 @@ def test_a_definitions_run_matches_pytorch(config):
     namespace = {}
     exec(definition["reference"], namespace)
     case.expected(causal=True, out_scale=2.0).check(*namespace["run"](*map(inputs.get, definition["inputs"])))
-
-
-def test_the_manuals_examples_run():
-    names = run_examples("docs/mla.md")
-    assert all(names[name].shape == (6, 16, 512) and names[name].isfinite().all() for name in ("out", "sparse"))

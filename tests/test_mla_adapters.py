@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ import torch
 import fi_attention
 import fi_core
 import fi_trace
+from attention_cases import offsets
 from fi_attention import BatchMLADecodeCuteDSLWrapper, BatchMLAPagedAttentionWrapper, concat_mla_k
 from fi_core.testing import assert_matches
 from mla_adapter_cases import (
@@ -28,6 +28,7 @@ from mla_adapter_cases import (
     xqa,
     xqa_batch,
 )
+from trace_cases import command
 from views import assert_margin_untouched, view_in_nans
 
 NAMES = dict(wrapper=wrapper, trtllm=trtllm, xqa_batch=xqa_batch, xqa=xqa, cute_dsl=cute_dsl)
@@ -98,7 +99,8 @@ def test_separate_tensors_and_given_outputs_with_a_natural_lse(device):
     results = run(*parts, out, lse, True, return_lse_base_on_e=True)
     assert results[0] is out and results[1] is lse
     case.expected().check(out, lse / LN_2)
-    assert run(*parts, out, lse.zero_(), return_lse_base_on_e=True) is out
+    returned = run(*parts, out, lse.zero_(), return_lse_base_on_e=True)
+    assert returned is out
     case.expected().check(out, lse / LN_2)
 
 
@@ -229,6 +231,8 @@ def test_sparse_with_ragged_queries_and_lengths_of_the_lists():
     case.expected(slots).check(*call())
     shortened = [row[:length] for row, length in zip(slots, lengths, strict=True)]
     case.expected(shortened).check(*call(sparse_mla_top_k_lens=lengths))
+    with pytest.raises(ValueError, match="sparse_mla_top_k_lens is on meta"):
+        call(sparse_mla_top_k_lens=lengths.to("meta"))
 
 
 @pytest.mark.parametrize("name", ["trtllm", "xqa_batch", "cute_dsl"])
@@ -237,7 +241,8 @@ def test_a_given_output_is_scaled_filled_and_returned(name, has_gaps):
     case = LatentCase("cpu", 2)
     out = case.q.new_empty(3, 2, HEADS, 512)
     out = view_in_nans(out) if has_gaps else out
-    assert NAMES[name](case, out=out, **{"output_scale" if name == "cute_dsl" else "bmm2_scale": 0.5})() is out
+    returned = NAMES[name](case, out=out, **{"output_scale" if name == "cute_dsl" else "bmm2_scale": 0.5})()
+    assert returned is out
     case.expected(out_scale=0.5).check(out.flatten(0, 1))
     if has_gaps:
         assert_margin_untouched(out)
@@ -246,7 +251,8 @@ def test_a_given_output_is_scaled_filled_and_returned(name, has_gaps):
 def test_xqas_output_may_lack_the_axis_of_queries():
     case, sinks = LatentCase("cpu", 1), 4 + torch.randn(HEADS)
     out = case.q.new_empty(3, HEADS, 512)
-    assert xqa_batch(case, out=out, sinks=sinks)() is out
+    returned = xqa_batch(case, out=out, sinks=sinks)()
+    assert returned is out
     case.expected(sinks=sinks).check(out)
 
 
@@ -290,14 +296,16 @@ def test_no_requests(name):
     case = LatentCase("cpu", 1)
     case.q, case.table, case.lengths, case.q_indptr = case.q[:0], case.table[:0], case.lengths[:0], case.q_indptr[:1]
     case.by_request = lambda rows: rows[:, None]
-    assert rows_of(NAMES[name](case)).shape == (0, HEADS, 512)
+    returned = rows_of(NAMES[name](case))
+    assert returned.shape == (0, HEADS, 512)
 
 
 def test_the_tail_of_the_last_page(any_device):
     case = LatentCase(any_device, 1, (13,), page_size=4)
     with_nans = rows_of(trtllm(case))
     case.expected().check(with_nans)
-    assert torch.equal(rows_of(trtllm(case, kv_cache=case.cache.nan_to_num(0))), with_nans)
+    with_zeros = rows_of(trtllm(case, kv_cache=case.cache.nan_to_num(0)))
+    assert torch.equal(with_zeros, with_nans)
 
 
 def test_views_of_wider_tensors(device):
@@ -357,6 +365,42 @@ def test_the_definitions_of_prefill_and_of_sparse_attention():
     prefill, sparse = (fi_trace.fi_trace(call.func, **call.keywords)["name"] for call in calls)
     assert prefill.startswith("mla_paged_prefill_causal_h16_ckv512_kpe64_ps64")
     assert sparse == "dsa_sparse_attention_h16_ckv512_kpe64_topk32_ps64"
+
+
+def without_spare_pages(case):
+    counts = [-(-length // case.page_size) for length in case.kv_lens]
+    page_ids = torch.cat([row[:count] for row, count in zip(case.table, counts, strict=True)])
+    return case.q_indptr, ints(offsets(counts)), page_ids, case.lengths
+
+
+@pytest.mark.parametrize(
+    ("name", "q_lens", "page_size"),
+    [
+        ("mla_paged_decode_h16_ckv512_kpe64_ps1", 1, 1),
+        ("mla_paged_decode_h16_ckv512_kpe64_ps4", 1, 4),
+        ("mla_paged_prefill_causal_h16_ckv512_kpe64_ps1", (3, 1, 2), 1),
+    ],
+)
+def test_a_plan_from_the_host_records_and_replays_under_the_canonical_name(name, q_lens, page_size, tmp_path):
+    case = LatentCase("cpu", q_lens, (9, 0, 8), page_size=page_size, dtype=torch.bfloat16)
+    planned = BatchMLAPagedAttentionWrapper(case.q)
+    planned.plan(*without_spare_pages(case), *case.layer())
+    with fi_trace.record(tmp_path):
+        results = planned.run(*case.parts(), return_lse=True)
+    case.expected().check(*results)
+    assert [file.stem for file in tmp_path.glob("definitions/mla_paged/*")] == [name]
+    report = command("replay", tmp_path, "--device", "cpu")
+    assert "1 of 1 workloads passed" in report
+
+
+def test_lengths_that_may_leave_a_page_spare_stay_in_the_definition():
+    case = LatentCase("cpu", 1, (9, 0, 8), page_size=1, dtype=torch.bfloat16)
+    *tables, lengths = without_spare_pages(case)
+    in_graph, with_spare_page = graph_wrapper("cpu")[0], BatchMLAPagedAttentionWrapper(case.q)
+    in_graph.plan(*tables, lengths, *case.layer())
+    with_spare_page.plan(*tables, ints([9, 0, 7]), *case.layer())
+    names = [fi_trace.fi_trace(x.run, **wrapper(case).keywords)["name"] for x in (in_graph, with_spare_page)]
+    assert names == [f"mla_paged_{stage}_h16_ckv512_kpe64_ps1_lens" for stage in ("prefill_causal", "decode")]
 
 
 # Errors.
@@ -519,7 +563,8 @@ def test_concat_copies_every_bit_between_views(dtype, heads, nope, rope, margin,
     expected = whole.view(bits).clone()
     inside = expected[1:-1, 1:-1, margin:-margin]
     inside[..., :nope], inside[..., nope:] = k_nope.view(bits), k_rope.view(bits)
-    assert concat_mla_k(k, k_nope, k_rope) is None
+    returned = concat_mla_k(k, k_nope, k_rope)
+    assert returned is None
     concat_mla_k(k[:0], k_nope[:0], k_rope[:0])
     assert torch.equal(whole.view(bits), expected)
 
@@ -545,12 +590,3 @@ def test_concat_past_2_to_the_31_elements():
 def test_concat_refuses_parts_that_do_not_fit(change, message):
     with pytest.raises(ValueError, match=message):
         concat_mla_k(**dict(k=zeros(2, 4, 192), k_nope=zeros(2, 4, 128), k_rope=zeros(2, 1, 64)) | change)
-
-
-def test_the_manuals_examples_run():
-    names = {}
-    page = (Path(__file__).parents[1] / "docs/mla-adapters.md").read_text()
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, names)
-    assert names["out"].any()
-    torch.testing.assert_close(names["same"][:, 0], names["out"], rtol=2**-6, atol=2**-6)

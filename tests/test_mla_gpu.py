@@ -146,7 +146,8 @@ def test_a_far_page(config, scale):
         case.batch.page_ids.add_(shift)
     else:
         case.slots.add_((case.slots >= 0) * shift * config.page_size)
-    assert same_bits(near, case.run(scale=scale))
+    far = case.run(scale=scale)
+    assert same_bits(near, far)
 
 
 def test_a_hundred_thousand_queries_need_under_128_mb():

@@ -247,6 +247,7 @@ def test_a_bad_pos_id_makes_only_its_rotated_rows_nan(kernel_device):
     [
         (dict(k_nope=None), r"k_nope has shape \(5, 2, 0\)"),
         (dict(cos_sin_cache=torch.ones(9, 4)), "cos_sin_cache has 4 columns"),
+        (dict(q_rope=torch.ones(5, 4, 0), k_rope=torch.ones(5, 2, 0)), "q_rope has shape .* even and not 0"),
         (dict(pos_ids=torch.full((5,), 70)), "pos_ids holds 70"),
         (dict(quantize_dtype=torch.int8), "quantize_dtype.* is torch.int8"),
         (dict(quantize_dtype=E5M2), "paged_kv_cache has dtype torch.float8_e4m3fn"),

@@ -308,10 +308,10 @@ def _check_parts(
     check_shape("k_rope", k_rope, FLOATS, (*k_rows, size))
     check_shape("pos_ids", pos_ids, INDICES, (tokens,))
     _, columns = check_tensor("cos_sin_cache", cos_sin_cache, FLOATS, 2)
-    if columns != size or size % 2 or size == 0:
-        raise ValueError(
-            f"cos_sin_cache has {columns} columns, but needs q_rope's {size}, which must be even and not 0"
-        )
+    if size % 2 or size == 0:
+        raise ValueError(f"q_rope has shape {tuple(q_rope.shape)}, but its last size must be even and not 0")
+    if columns != size:
+        raise ValueError(f"cos_sin_cache has {columns} columns, but needs q_rope's {size}")
     q_nope = q_rope.new_empty(tokens, heads, 0) if q_nope is None else q_nope
     k_nope = k_rope.new_empty(*k_rows, 0) if k_nope is None else k_nope
     _, _, nope_size = check_tensor("q_nope", q_nope, FLOATS, 3)

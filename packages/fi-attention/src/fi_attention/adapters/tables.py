@@ -91,6 +91,15 @@ def check_token_lengths(host: HostTables, page_size: int) -> None:
             raise ValueError(f"kv_indices[{used[0]}] is {host[PAGE_IDS][used[0]]}, but must not be negative")
 
 
+def with_last_page_len(host: HostTables, page_size: int) -> HostTables | None:
+    """Those checked tables in their usual form, or None unless the host can see that no request has a spare page."""
+    if KV_INDPTR not in host or LAST_PAGE_LEN not in host:
+        return None
+    kv_indptr, lengths = host[KV_INDPTR].astype(np.int64), host[LAST_PAGE_LEN]
+    last = lengths - (kv_indptr[1:] - kv_indptr[:-1] - 1) * page_size
+    return None if np.count_nonzero(last < 1) else host | {LAST_PAGE_LEN: last.astype(lengths.dtype)}
+
+
 def upload(arrays: list[NDArray[Any]], device: torch.device) -> Sequence[torch.Tensor]:
     """One copy, from memory of our own: the caller may reuse the arrays at once, even pinned ones."""
     packed = np.concatenate(arrays)

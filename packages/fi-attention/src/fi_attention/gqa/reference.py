@@ -13,7 +13,7 @@ def _spans(name: str, indptr: Tensor, limit: int) -> list[tuple[int, int]]:
     return spans
 
 
-def _owned_keys(
+def owned_keys(
     k: Tensor, kv_indptr: Tensor | None, page_ids: Tensor | None, last_page_len: Tensor | None, kv_lens: Tensor | None
 ) -> list[tuple[Tensor, int]]:
     """Each request's pages and its number of keys. Ragged keys count as pages of one."""
@@ -37,6 +37,15 @@ def _owned_keys(
         if not 0 <= count <= limit:
             raise ValueError(f"{name}[{request}] is {count}, but must be from 0 to {limit}")
     return list(zip(owned, lengths, strict=True))
+
+
+def owned_queries(q_indptr: Tensor | None, tokens: int, requests: int) -> list[tuple[int, int]]:
+    """Each request's first row and the end of its rows."""
+    if q_indptr is None:
+        q_indptr = torch.arange(requests + 1, device="cpu") * (tokens // max(requests, 1))
+    elif q_indptr[0] != 0:
+        raise ValueError(f"q_indptr starts at {int(q_indptr[0])}, but must start at 0")
+    return _spans("q_indptr", q_indptr, tokens)
 
 
 def _gather(cache: Tensor, pages: Tensor, keys: Tensor, request: int) -> Tensor:
@@ -106,13 +115,9 @@ def attention(
     out_scale *= 1.0 if device_out_scale is None else device_out_scale.item()
     block = 1 if causal else block
     sink = (lse.new_full((heads,), -math.inf) if sinks is None else sinks).reshape(kv_heads, -1, 1, 1)
-    owned = _owned_keys(k, kv_indptr, page_ids, last_page_len, kv_lens)
-    if q_indptr is None:
-        q_indptr = torch.arange(len(owned) + 1, device="cpu") * (tokens // max(len(owned), 1))
-    elif q_indptr[0] != 0:
-        raise ValueError(f"q_indptr starts at {int(q_indptr[0])}, but must start at 0")
+    owned = owned_keys(k, kv_indptr, page_ids, last_page_len, kv_lens)
 
-    for request, (first, end) in enumerate(_spans("q_indptr", q_indptr, tokens)):
+    for request, (first, end) in enumerate(owned_queries(q_indptr, tokens, len(owned))):
         (pages, kv_len), q_len = owned[request], end - first
         kv_offset = _offset("kv_offsets", kv_offsets, request, 0)
         q_offset = _offset("q_offsets", q_offsets, request, kv_offset + kv_len - q_len)

@@ -3,7 +3,7 @@ import math
 import torch
 from torch import Tensor
 
-from fi_attention.gqa.reference import _owned_keys, _spans
+from fi_attention.gqa.reference import owned_keys, owned_queries
 from fi_attention.kv_cache.reference import require
 from fi_core.formats import quantize_blocks
 
@@ -35,13 +35,9 @@ def select_slots(
     key_bytes, scale_bytes = _keys_and_scales(cache)
     longest = MAX_KV_LEN if max_kv_len is None else max_kv_len
     out = q.new_full((tokens, top_k), -1, dtype=torch.int32)
-    owned = _owned_keys(cache, kv_indptr, page_ids, last_page_len, kv_lens)
-    if q_indptr is None:
-        q_indptr = torch.arange(len(owned) + 1, device="cpu") * (tokens // max(len(owned), 1))
-    elif q_indptr[0] != 0:
-        raise ValueError(f"q_indptr starts at {int(q_indptr[0])}, but must start at 0")
+    owned = owned_keys(cache, kv_indptr, page_ids, last_page_len, kv_lens)
 
-    for request, (first, end) in enumerate(_spans("q_indptr", q_indptr, tokens)):
+    for request, (first, end) in enumerate(owned_queries(q_indptr, tokens, len(owned))):
         own_pages, kv_len = owned[request]
         if kv_len > longest:
             raise ValueError(f"request {request} has {kv_len} keys, but max_kv_len allows {longest}")

@@ -1,5 +1,6 @@
 """The templates of the indexer and of its cache write. Only fi-trace loads this."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,7 +26,8 @@ _WIDTH = "head_dim_with_scale == index_head_dim + 4"
 
 def _select(q: torch.Tensor, cache: torch.Tensor, top_k: int, **given: Any) -> TraceTemplate:
     form = form_of(q, cache, True, given)
-    rows, tables = form.rows[0], dict(form.tables)
+    # Every input has a usual dtype, so that a suffix says which of them differs.
+    rows, tables = form.rows[0], {name: replace(table, dtype="int32") for name, table in form.tables.items()}
     if is_table := "block_table" in tables:
         tables["block_table"] = tables.pop("block_table")  # the canonical definition has it last
     heads = [rows, "num_index_heads"]

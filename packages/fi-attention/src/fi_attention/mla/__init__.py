@@ -9,14 +9,13 @@ from torch import Tensor
 from fi_attention.gqa.arguments import ROW_DTYPES, check_rows
 from fi_attention.gqa.batch import Batch
 from fi_attention.mla import launch, reference
+from fi_attention.mla.dimensions import LATENT_SIZES, SIZES_BY_WIDTH
 from fi_core import Operator, public
 from fi_core.checks import FP8S, INDICES, check_tensor
 
 __all__ = ["latent_attention"]
 
-SIZES = ((512, 64), (256, 64), (512, 0))  # of the latent and rope parts
 Parts = Tensor | tuple[Tensor, Tensor]
-_SIZES_BY_WIDTH = {sum(sizes): sizes for sizes in SIZES}
 _NO_BATCH = Batch()
 _latent_attention = Operator(
     "latent_attention", reference=reference.latent_attention, launcher=launch.latent_attention, writes=["out", "lse"]
@@ -40,7 +39,7 @@ def _split(
     """Its latent and rope parts, a shape that has their leading sizes, and their widths, which may be unsupported."""
     if not isinstance(value, (tuple, list)):
         shape = check_tensor(name, value, dtypes, 3)
-        sizes = _SIZES_BY_WIDTH.get(shape[2]) or (shape[2], 0)
+        sizes = SIZES_BY_WIDTH.get(shape[2]) or (shape[2], 0)
         latent, rope = value.split_with_sizes(sizes, 2) if sizes[1] else (value, None)
         return latent, rope, shape, sizes
     if len(value) != 2:
@@ -60,7 +59,7 @@ def _shapes(value: Parts) -> str:
 
 
 def _size_error(q: Parts, cache: Parts, agree: bool) -> ValueError:
-    supported = ", ".join(f"{latent + rope} = {latent} + {rope}" for latent, rope in SIZES)
+    supported = ", ".join(f"{latent + rope} = {latent} + {rope}" for latent, rope in LATENT_SIZES)
     need = "a supported size" if agree else "the same size"
     return ValueError(
         f"q has {_shapes(q)} and cache has {_shapes(cache)}, but they need {need}. "
@@ -128,7 +127,7 @@ def latent_attention(
     q_latent, q_rope, (tokens, heads, _), sizes = _split("q", q, ROW_DTYPES)
     dtype = q_latent.dtype
     k, k_rope, cache_shape, cache_sizes = _split("cache", cache, FP8S if dtype in FP8S else (dtype, *FP8S))
-    if sizes != cache_sizes or sizes not in SIZES:
+    if sizes != cache_sizes or sizes not in LATENT_SIZES:
         raise _size_error(q, cache, sizes == cache_sizes or sum(sizes) == sum(cache_sizes))
     if cache_shape[1] == 0:
         raise ValueError(f"cache has {_shapes(cache)}, but needs a page size of 1 or more")

@@ -37,6 +37,7 @@ supported_mla_layer_dimensions = [
 
 # The (latent, rope) pairs, which alone select a kernel.
 LATENT_SIZES = tuple((head.kv_lora_rank, head.qk_rope_head_dim) for head in supported_mla_head_dimensions)
+SIZES_BY_WIDTH = {sum(sizes): sizes for sizes in LATENT_SIZES}
 
 
 def check_latent_sizes(names: str, latent: object, rope: object) -> None:

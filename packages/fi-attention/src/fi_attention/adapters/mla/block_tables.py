@@ -14,14 +14,13 @@ from fi_attention.adapters.options import DType, Scale, as_dtype, check_choice, 
 from fi_attention.gqa import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.mla import latent_attention
-from fi_attention.mla.dimensions import LATENT_SIZES, check_latent_sizes
+from fi_attention.mla.dimensions import LATENT_SIZES, SIZES_BY_WIDTH, check_latent_sizes
 from fi_core import flashinfer_api, public
 from fi_core.checks import FLOATS, FP8S, INDICES, check_integer, check_shape, check_tensor
 
 Sinks = Tensor | Sequence[Tensor] | None
 _CACHE_DTYPES = (*FLOATS, *FP8S)
 _TABLE_NAMES = ("block_tables", "seq_lens", "cum_seq_lens_q")
-_LATENT_OF_WIDTH = {latent + rope: latent for latent, rope in LATENT_SIZES}
 
 
 def _checked_inputs(query: Tensor, rank: int, kv_cache: Tensor, latent: int, rope: int) -> tuple[torch.Size, Tensor]:
@@ -51,6 +50,8 @@ def _slots(block_tables: Tensor, rows: Sequence[int], top_k: int, lengths: Tenso
     if lengths is None:
         return slots
     lengths = counts("sparse_mla_top_k_lens", lengths, slots.shape[0])
+    if lengths.device != slots.device:
+        raise ValueError(f"sparse_mla_top_k_lens is on {lengths.device}, but must be on {slots.device} with the tables")
     return slots.where(torch.arange(top_k, device=slots.device) < lengths[:, None], -1)
 
 
@@ -78,7 +79,7 @@ def _attend(
     if batch is not None and len(shape) == 4 and shape[0] != batch.requests:
         raise ValueError(f"the query has shape {tuple(shape)}, but its table has {batch.requests} requests")
     *outer, width = shape
-    out_shape = (*outer, _LATENT_OF_WIDTH[width])
+    out_shape = (*outer, SIZES_BY_WIDTH[width][0])
     rows = None if out is None else output_rows("out", out, out_shape)
     result = latent_attention(
         query.flatten(0, -3),
@@ -226,14 +227,15 @@ def xqa_mla(
     shape = check_tensor("q", q, ROW_DTYPES, 4)
     cache_shape = check_tensor("k_cache", k_cache, _CACHE_DTYPES, 2, 3, 4)
     width = shape[3]
-    if shape[1] != 1 or width not in _LATENT_OF_WIDTH or cache_shape[-1] != width:
+    if shape[1] != 1 or width not in SIZES_BY_WIDTH or cache_shape[-1] != width:
         raise ValueError(
             f"q has shape {tuple(shape)} and k_cache {tuple(cache_shape)}, but q needs size 1 on axis 1, and both must "
             f"end in the sum of the (latent, rope) sizes {' or '.join(map(str, LATENT_SIZES))}"
         )
+    latent, _ = SIZES_BY_WIDTH[width]
     if v_cache is not k_cache:
-        _check_same_memory(k_cache, v_cache, _LATENT_OF_WIDTH[width])
-    check_shape("output", output, ROW_DTYPES, (*shape[:3], _LATENT_OF_WIDTH[width]))
+        _check_same_memory(k_cache, v_cache, latent)
+    check_shape("output", output, ROW_DTYPES, (*shape[:3], latent))
     cache = _xqa_pages(k_cache, check_integer("page_size", page_size, 1))
     batch = table_batch(("page_table", "seq_lens", ""), page_table, seq_lens)
     _attend(q, shape, cache, batch, product(q_scale=q_scale, kv_scale=kv_scale), kv_scale, output)

@@ -9,7 +9,7 @@ from fi_attention.adapters.base import Result, Wrapper
 from fi_attention.adapters.functions.arguments import table_batch
 from fi_attention.adapters.mla.layer import Layer, check_planned, planned_layer, result_dtype
 from fi_attention.adapters.options import DType, Scale, as_float, product, refuse_unimplemented
-from fi_attention.adapters.tables import check_tables, check_token_lengths, load_batch
+from fi_attention.adapters.tables import check_tables, check_token_lengths, load_batch, with_last_page_len
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.kernels.work import MAX_KEYS
 from fi_attention.mla import latent_attention
@@ -88,7 +88,11 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         check_errors()
         host = check_tables(self._table_names, tables, MAX_KEYS, self.device, self._buffers, has_unused_pages=True)
         check_token_lengths(host, layer.page_size)
-        self._store(_in_tokens(load_batch(tables, host, self.device)), host)
+        # Traces have canonical names only for that form. A graph's buffers may come to hold any lengths.
+        if self._buffers is None and (usual := with_last_page_len(host, layer.page_size)):
+            self._store(load_batch(tables, usual, self.device), host)
+        else:
+            self._store(_in_tokens(load_batch(tables, host, self.device)), host)
         if self._planned_rows != self._batch.requests:  # only a decode drops q_indptr: traces name the rest prefills
             self._unpadded_batch = self._batch
         self._layer, self._causal, self._sm_scale = layer, bool(causal), sm_scale
