@@ -17,8 +17,8 @@ from fi_attention.gqa.kernels.general.sight import find_bits, find_positions, ho
 from fi_attention.gqa.kernels.work import Header, Keys, Merge, Piece, Rule
 from fi_core.kernels.parts import at, report, wait_for_inputs
 
-WIDE, NARROW = tl.constexpr(128), tl.constexpr(8)  # requests at a time: alone, and against every choice
-CHOICES = tl.constexpr(16)
+WIDE = tl.constexpr(128)  # requests at a time, one for each thread
+CHOICES, TEAM = tl.constexpr(16), tl.constexpr(8)  # of a piece's length, and the threads that weigh each
 SMALL_PART = tl.constexpr(0.2)  # of a worker's share: shorter tiles balance well enough as they are
 # Costs, in the time of one key tile.
 PIECE_COST, MERGE_COST = tl.constexpr(0.5), tl.constexpr(2.0)
@@ -62,7 +62,7 @@ def _key_tiles(problem, queries, diagonal, kv_len):
 
 
 @triton.jit
-def _describe(problem, request, all_failed):
+def describe(problem, request, all_failed):
     """One more request, with no keys, owns the padding rows; after a bad `q_indptr` it owns all rows and fails."""
     trusted = tl.where(all_failed, -1, problem.requests)
     real, is_padding = request < trusted, request == problem.requests
@@ -95,49 +95,86 @@ def _parts(longest, inverse_limit):
 
 
 @triton.jit
-def _choose_split(problem, total_cost, heads, workers, slots, PARTIAL_COST: tl.constexpr):
-    """One over the piece length that ends soonest, among a few around one worker's share. 0 splits nothing."""
+def _count(problem):
+    """Of the requests that may have rows. Only `q_indptr` can leave padding."""
+    return problem.requests + (problem.q_indptr is not None)
+
+
+@triton.jit
+def _choose_split(problem, found, total_cost, heads, workers, slots, PARTIAL_COST: tl.constexpr):
+    """One over the piece length that ends soonest, among a few around one worker's share. 0 splits nothing.
+
+    `found` describes the first requests. Triton lays the last two axes over the threads, so a choice stays in a warp.
+    """
     choice = tl.arange(0, CHOICES)
     limit = tl.maximum(tl.ceil(total_cost * heads / workers * tl.exp2((5 - choice) * 0.2)), 1.0)
     inverse_limit = tl.where(choice == 0, 0.0, 1 / limit)
-    pieces = tl.zeros((NARROW, CHOICES), tl.float32)
+    pieces = tl.zeros((CHOICES, TEAM), tl.float32)
     partials, largest = pieces, pieces
-    for first in tl.range(0, problem.requests + 1, NARROW, num_stages=1):
-        found = _describe(problem, first + tl.arange(0, NARROW), False)
-        tiles, longest = found.tiles[:, None], tl.where(found.tiles > 0, found.longest, 1)[:, None]
-        parts = _parts(longest, inverse_limit[None, :])
-        pieces += tiles * parts
-        partials += tl.where(parts > 1, tiles * parts, 0)
-        largest = tl.maximum(largest, longest / parts + PIECE_COST + PARTIAL_COST * (parts > 1))
-    pieces, partials, largest = tl.sum(pieces, 0), tl.sum(partials, 0), tl.max(largest, 0)
+    for first in tl.range(0, _count(problem), WIDE, num_stages=1):
+        if first > 0:
+            found = describe(problem, first + tl.arange(0, WIDE), False)
+        # If the reshape added the axis of choices too, every thread would keep its own request, for all choices.
+        tiles = tl.reshape(found.tiles.to(tl.float32), (WIDE // TEAM, TEAM))[:, None, :]
+        longest = tl.reshape(tl.where(found.tiles > 0, found.longest, 1), (WIDE // TEAM, TEAM))[:, None, :]
+        parts = _parts(longest, inverse_limit[None, :, None])
+        pieces += tl.sum(tiles * parts, 0)
+        partials += tl.sum(tl.where(parts > 1, tiles * parts, 0), 0)
+        overhead = tl.where(parts > 1, PIECE_COST + PARTIAL_COST, PIECE_COST)
+        largest = tl.maximum(largest, tl.max(longest / parts + overhead, 0))
+    pieces, partials, largest = tl.sum(pieces, 1), tl.sum(partials, 1), tl.max(largest, 1)
     mean = (total_cost + PIECE_COST * pieces + PARTIAL_COST * partials) / pieces
     waves = pieces * heads / workers
     # Equal pieces waste the rest of their last wave; unequal ones fill it.
     idle = (tl.ceil(waves) - waves) * (mean / largest) * (mean / largest)
     finish = tl.maximum((waves + idle) * mean, largest) + MERGE_COST * (partials > 0)
     finish = tl.where(partials <= slots, finish, float("inf"))
-    return tl.min(tl.where(finish == tl.min(finish), inverse_limit, 1.0))
+    # Positive floats sort as their bits do, so one reduction finds the soonest finish and its longest pieces.
+    ranks = (finish.to(tl.int32, bitcast=True).to(tl.int64) << 32) | inverse_limit.to(tl.int32, bitcast=True)
+    return tl.min(ranks).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _sum_each(a, b, c, d, e, f):
+    """One reduction, since each costs three barriers."""
+    four, two = tl.join(tl.join(a, b), tl.join(c, d)), tl.join(e, f)
+    four, two = tl.split(tl.sum(tl.join(four, tl.join(two, two)), 0))
+    pairs = tl.split(four) + tl.split(two)
+    return tl.split(pairs[0]) + tl.split(pairs[1]) + tl.split(pairs[2])
+
+
+@triton.jit
+def _divide(number, divisor):
+    """Unsigned division is cheaper."""
+    return (tl.cast(number, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
+
+
+@triton.jit
+def cut_piece(problem, found, tile, part, parts, first_slot):
+    """One of the `parts` of a request's tile, and its sight."""
+    query = tile * problem.tile_tokens
+    q_first, q_count = found.q_first + query, tl.minimum(found.q_len - query, problem.tile_tokens)
+    sight = sight_of(problem.rule, found, query)
+    start = tl.maximum(sight.floor, 0) // problem.alignment * problem.alignment
+    end = tl.minimum(horizon_of(sight, problem.rule.block, q_count - 1), found.kv_len)
+    step = _divide(tl.cdiv(tl.maximum(end - start, 0), problem.tile_keys) + parts - 1, parts) * problem.tile_keys
+    key_first, key_end = start + part * step, tl.minimum(start + (part + 1) * step, end)
+    key_first, key_end = tl.where(key_first < key_end, key_first, 0), tl.where(key_first < key_end, key_end, 0)
+    slot = tl.where(parts > 1, first_slot + tile * parts + part, UNSPLIT)
+    has_sinks = tl.where(part == 0, found.real.to(tl.int32), 0)
+    return Piece(q_first, q_count, found.origin, key_first, key_end, slot, found.failed, has_sinks), sight
 
 
 @triton.jit
 def _write_pieces(problem, found, parts, plan, first_piece, first_merge, first_slot):
     for first in tl.range(0, found.tiles * parts, WIDE, num_stages=1):
         index = first + tl.arange(0, WIDE)
-        part, tile = index // found.tiles, found.tiles - 1 - index % found.tiles
-        query = tile * problem.tile_tokens
-        q_first, q_count = found.q_first + query, tl.minimum(found.q_len - query, problem.tile_tokens)
-        sight = sight_of(problem.rule, found, query)
-        start = tl.maximum(sight.floor, 0) // problem.alignment * problem.alignment
-        end = tl.minimum(horizon_of(sight, problem.rule.block, q_count - 1), found.kv_len)
-        step = tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), problem.tile_keys), parts) * problem.tile_keys
-        key_first, key_end = start + part * step, tl.minimum(start + (part + 1) * step, end)
-        key_first, key_end = tl.where(key_first < key_end, key_first, 0), tl.where(key_first < key_end, key_end, 0)
-        slot = tl.where(parts > 1, first_slot + tile * parts + part, UNSPLIT)
-        has_sinks = tl.where(part == 0, found.real.to(tl.int32), 0)
-        piece = Piece(q_first, q_count, found.origin, key_first, key_end, slot, found.failed, has_sinks)
+        part = _divide(index, found.tiles)
+        tile = (part + 1) * found.tiles - 1 - index
+        piece, sight = cut_piece(problem, found, tile, part, parts, first_slot)
         write_record(plan, 1 + first_piece + index, piece, index < found.tiles * parts)
         write_record(plan, 1 + first_piece + index, sight, index < found.tiles * parts, len(piece))
-        merge = Merge(q_first, q_count, slot, parts)
+        merge = Merge(piece.q_first, piece.q_count, piece.slot, parts)
         write_record(plan, plan.shape[0] - 1 - first_merge - tile, merge, index < tl.where(parts > 1, found.tiles, 0))
 
 
@@ -158,35 +195,37 @@ def plan_pieces(
     keys = Keys(cache, kv_indptr, page_ids, last_page_len, kv_lens, errors)
     rule = Rule(block, window, q_offsets, kv_offsets, mask_bits, mask_indptr)
     problem = Problem(keys, q_indptr, requests, tokens, rule, TILE_TOKENS, TILE_KEYS, ALIGNMENT)
-    own_count = tl.cdiv(requests + 1, tl.num_programs(0))
+    own_count = 1
+    if requests >= tl.num_programs(0):  # the first loads would wait for the division
+        own_count = tl.cdiv(requests + 1, tl.num_programs(0))
     own_first = tl.program_id(0) * own_count
     wait_for_inputs()
 
     # In the usual batch these two are all that there is to describe, so they are read once, and together.
-    found, mine = _describe(problem, tl.arange(0, WIDE), False), _describe(problem, own_first, False)
-    costs, lengths = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.float32)
-    for first in tl.range(0, requests + 1, WIDE, num_stages=1):
+    leading, mine = describe(problem, tl.arange(0, WIDE), False), describe(problem, own_first, False)
+    costs, lengths, found = tl.zeros((WIDE,), tl.float32), tl.zeros((WIDE,), tl.int32), leading
+    for first in tl.range(0, _count(problem), WIDE, num_stages=1):
         if first > 0:
-            found = _describe(problem, first + tl.arange(0, WIDE), False)
+            found = describe(problem, first + tl.arange(0, WIDE), False)
         costs += tl.where(found.bad_queries, float("nan"), found.cost)
-        lengths = tl.maximum(lengths, found.longest)
+        lengths = tl.maximum(lengths, found.longest.to(tl.int32))
     total_cost = tl.sum(costs)
     all_failed = total_cost != total_cost
     report(errors, "q_indptr", all_failed)
     inverse_limit = 0.0
     if slots > 1:
         if tl.max(lengths) > SMALL_PART * total_cost * heads / workers:
-            inverse_limit = _choose_split(problem, total_cost, heads, workers, slots, PARTIAL_COST)
+            inverse_limit = _choose_split(problem, leading, total_cost, heads, workers, slots, PARTIAL_COST)
 
     # Count what is listed before this block's requests. A block with several keeps them together, so that batches
     # too large for a block each stay in their own order.
     is_sorted = ((own_count == 1) & ~all_failed).to(tl.int32)
-    before = tl.zeros((WIDE,), tl.int32)
+    before, found = tl.zeros((WIDE,), tl.int32), leading
     pieces, streaming, merges, merges_before, slots_before = before, before, before, before, before
-    for first in tl.range(0, requests + 1, WIDE, num_stages=1):
+    for first in tl.range(0, _count(problem), WIDE, num_stages=1):
         request = first + tl.arange(0, WIDE)
-        if (requests >= WIDE) | all_failed:
-            found = _describe(problem, request, all_failed)
+        if (first > 0) | all_failed:
+            found = describe(problem, request, all_failed)
         parts = _parts(found.longest, inverse_limit).to(tl.int32)
         is_streaming = (found.tiles == 1).to(tl.int32) * is_sorted * TWO_QUEUES
         lead = (mine.tiles == 1).to(tl.int32) * is_sorted * TWO_QUEUES - is_streaming
@@ -198,16 +237,15 @@ def plan_pieces(
         merges_before += tl.where(request < own_first, split_tiles, 0)
         slots_before += tl.where(request < own_first, split_tiles * parts, 0)
 
-    next_piece, next_merge, next_slot = tl.sum(before), 0, 0
-    if inverse_limit != 0:
-        next_merge, next_slot = tl.sum(merges_before), tl.sum(slots_before)
+    sums = _sum_each(before, merges_before, slots_before, pieces, streaming, merges)
+    next_piece, next_merge, next_slot, piece_count, streaming_count, merge_count = sums
     for own in tl.range(own_first, tl.minimum(own_first + own_count, requests + 1), num_stages=1):
         if (own > own_first) | all_failed:
-            mine = _describe(problem, own, all_failed)
+            mine = describe(problem, own, all_failed)
         own_parts = _parts(mine.longest, inverse_limit).to(tl.int32)
         _write_pieces(problem, mine, own_parts, plan, next_piece, next_merge, next_slot)
         next_piece += mine.tiles * own_parts
         next_merge += tl.where(own_parts > 1, mine.tiles, 0)
         next_slot += tl.where(own_parts > 1, mine.tiles * own_parts, 0)
     if tl.program_id(0) == tl.num_programs(0) - 1:
-        _write_header(plan, tl.sum(pieces), tl.sum(streaming), tl.sum(merges), heads, workers)
+        _write_header(plan, piece_count, streaming_count, merge_count, heads, workers)

@@ -52,8 +52,10 @@ def find_bits(rule, request, present, q_first, q_len, kv_len, errors):
 def sight_of(rule, found, query):
     """For a request's queries from `query` on."""
     key, block = found.diagonal + query, tl.maximum(rule.block, 1)
-    phase = (key + found.kv_offset) % block
-    phase += tl.where(phase < 0, block, 0)  # a request with more queries than keys has some before position 0
+    phase = tl.zeros_like(key)
+    if block > 1:  # division is slow
+        phase = (key + found.kv_offset) % block
+        phase += tl.where(phase < 0, block, 0)  # a request with more queries than keys has some before position 0
     horizon = tl.where(rule.block > 0, tl.minimum(key - phase + block, found.kv_len), found.kv_len)
     floor = tl.where(rule.window >= 0, tl.maximum(key - rule.window, NO_FLOOR), NO_FLOOR)
     masked_from, pitch = 0, found.kv_len
@@ -65,7 +67,10 @@ def sight_of(rule, found, query):
 
 @triton.jit
 def horizon_of(sight, block, query):
-    return sight.horizon + (sight.phase + query) // tl.maximum(block, 1) * block
+    blocks = sight.phase + query
+    if block > 1:
+        blocks //= block
+    return sight.horizon + blocks * block
 
 
 @triton.jit
