@@ -29,6 +29,12 @@ def test_the_check_passes_each_contender_and_no_other_routing(row, monkeypatch):
     assert {label: why.reason for label, why in untimed.items()} == {"misrouted": "wrong"}, untimed
 
 
+def test_the_check_and_the_contenders_share_weights_however_the_device_is_named(monkeypatch):
+    monkeypatch.setattr(timers, "ROUNDS", 1)
+    monkeypatch.setattr(timers, "HOST_BATCH", 1)
+    assert not measure(ROWS[0], torch.device("cpu", 0)).untimed  # its tensors say "cpu", as "cuda"'s say "cuda:0"
+
+
 @pytest.mark.parametrize("model", moe_models.MODELS, ids=lambda model: model.name)
 def test_every_set_hits_as_many_experts_as_the_floor_counts(model):
     row = moe_models.of_model(model, False, 32, True)

@@ -51,10 +51,13 @@ class Weights(NamedTuple):
     b2: Tensor | None
 
 
-@functools.lru_cache(maxsize=1)
 def weights_of(model: Model, device: torch.device) -> Weights:
-    """Gigabytes, so a model's rows share them."""
+    """Gigabytes, so a model's rows share them. The check and the contenders must get the same ones."""
+    return _random_weights(model, torch.empty(0, device=device).device)  # "cuda" and "cuda:0" are unequal keys
 
+
+@functools.lru_cache(maxsize=1)
+def _random_weights(model: Model, device: torch.device) -> Weights:
     def weight(rows: int, depth: int) -> Operand:
         """Small enough that few results reach gpt-oss's limit."""
         data, scales = random_operand(model.format, (model.held, rows, depth), model.dtype, device)
