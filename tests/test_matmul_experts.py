@@ -29,7 +29,7 @@ from gemm_cases import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|overflow) encountered")  # the interpreter, on NaN inputs
 
-TILE_ROWS = (8, 16, 32, 64, 128, 256)
+TILE_ROWS = (8, 16, 32, 64, 128, 256, 288)
 GARBAGE = 2**30
 CURVES = {
     "silu": lambda gate, alpha: gate * torch.sigmoid(alpha * gate),
@@ -91,9 +91,9 @@ def random_weights(form, shape, dtype, device):
     return fields, values, bias * form.has_terms
 
 
-def make_piece(form, tile_rows, n, k, device, arrangement="aligned"):
-    """A piece with an empty expert, a partial tile, a full one, and several; and what its `out` must become."""
-    sizes, dtype = [1, 0, tile_rows, 2 * tile_rows + 3, tile_rows - 1, 0], runnable(form.dtype, device)
+def make_piece(form, tile_rows, n, k, device, arrangement="aligned", sizes=None):
+    """A piece, by default with an empty expert, a partial tile, a full one, and several; and what `out` must become."""
+    sizes, dtype = sizes or [1, 0, tile_rows, 2 * tile_rows + 3, tile_rows - 1, 0], runnable(form.dtype, device)
     used, experts = sum(sizes), len(sizes)
     rows = used + 5
     tiles = torch.full((1 + most_tiles(rows, experts, True, tile_rows), 4), GARBAGE, dtype=torch.int32, device=device)
@@ -139,11 +139,11 @@ TRTLLM, GPT_OSS = dict(pairing="up_1", order="shuffled"), dict(has_terms=True, s
 FP8_BLOCKS, FP8 = ("fp8_1x128", "fp8_128x128"), ("fp8", "fp8")
 CASES = {
     **{f"plain-{rows}": (Form(), rows) for rows in TILE_ROWS},
-    **{f"down-{rows}": (Form(**DOWN), rows) for rows in (8, 256)},
+    **{f"down-{rows}": (Form(**DOWN), rows) for rows in (8, 256, 288)},
     **{f"fp8_blocks-{rows}": (Form(*FP8_BLOCKS), rows) for rows in (16, 128, 256)},
     **{f"mxfp4-{rows}": (Form(w="mxfp4", order="packed", **GPT_OSS), rows) for rows in (8, 128)},
-    **{f"blocked-{rows}": (Form(**TRTLLM, is_blocked=True), rows) for rows in (16, 256)},
-    **{f"blocked_down-{rows}": (Form(**DOWN, order="shuffled", is_blocked=True), rows) for rows in (32, 128)},
+    **{f"blocked-{rows}": (Form(**TRTLLM, is_blocked=True), rows) for rows in (16, 256, 288)},
+    **{f"blocked_down-{rows}": (Form(**DOWN, order="shuffled", is_blocked=True), rows) for rows in (32, 128, 288)},
     **{f"shuffled_64-{rows}": (Form(*FP8_BLOCKS, order="shuffled_64", is_blocked=True), rows) for rows in (8, 128)},
     "shuffled_64_down": (Form(*FP8_BLOCKS, **DOWN, order="shuffled_64", has_terms=True), 256),
     "fp8": (Form(*FP8, **TRTLLM, shaping=("gate_factor", "out_factor")), 32),
@@ -158,6 +158,8 @@ CASES = {
     "up_32_gelu_tanh": (Form(activation="gelu_tanh", pairing="up_32", dtype=FP16), 128),
     "gate_first_shuffled": (Form(pairing="gate_first", order="shuffled", has_terms=True), 64),
     "relu2": (Form(activation="relu2", has_terms=True, shaping=("limit",), dtype=FP16), 256),
+    "relu2-288": (Form(activation="relu2", has_terms=True, dtype=FP16), 288),
+    "up_32-288": (Form(pairing="up_32", **GPT_OSS), 288),
 }
 
 
@@ -177,14 +179,23 @@ def test_hopper_has_a_kernel_for_each(form, tile_rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["plain-8", "fp8_blocks-256", "shuffled_64-128", "nvfp4", "up_32", "relu2"])
+@pytest.mark.parametrize("name", ["plain-288", "down-288"])
+@pytest.mark.parametrize(("n", "k"), [(16, 8), (1168, 424)])
+def test_the_tallest_tiles_take_every_count_of_rows(name, n, k):
+    check(*make_piece(*CASES[name], n, k, torch.device("cuda"), sizes=list(range(291))))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", ["plain-8", "down-288", "fp8_blocks-256", "shuffled_64-128", "nvfp4", "up_32", "relu2"]
+)
 def test_the_general_kernel_on_a_gpu(name):
     (form, tile_rows), device = CASES[name], torch.device("cuda")
     with only_triton():
         check(*make_piece(form, tile_rows, *shape(form, device), device))
 
 
-@pytest.mark.parametrize("tile_rows", [8, 256])
+@pytest.mark.parametrize("tile_rows", [8, 256, 288])
 def test_a_misaligned_view_takes_any_list(tile_rows, kernel_device):
     check(*make_piece(Form(), tile_rows, 192, 160, kernel_device, "misaligned"))
 
@@ -205,3 +216,24 @@ def test_tiles_are_chosen_for_the_likely_rows(card):
         gpu = gpu_finder.get()(x)
         few, many = (choose_tile_rows(gpu, Piece(x, w, out, tiles=x, all_rows=rows)) for rows in (16, 8192))
     assert few <= 32 and many >= 128
+
+
+@pytest.mark.parametrize(
+    ("mean", "width", "w_format", "is_roomy"),
+    [
+        (256, 1536, None, True),
+        (128, 1536, None, False),
+        (512, 1536, None, False),
+        (256, 384, None, False),
+        (256, 1536, "fp8", False),
+    ],
+)
+def test_tiles_of_288_rows_are_for_wide_16_bit_experts_of_about_256(mean, width, w_format, is_roomy):
+    if failure := builder.import_failure("cutlass.cute"):
+        pytest.skip(f"needs CuTe DSL: {failure}")
+    rows = 128 * mean
+    x, out = (torch.empty(rows, columns, dtype=BF16, device="meta") for columns in (2048, width))
+    w = torch.empty(128, width, 2048, dtype=E4M3 if w_format else BF16, device="meta")
+    piece = Piece(x, w, out, w_format=w_format, tiles=x, row_ids=x, all_rows=rows)
+    with fi_core.dry_run("h100"):
+        assert (choose_tile_rows(gpu_finder.get()(x), piece) == 288) == is_roomy

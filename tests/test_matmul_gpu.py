@@ -25,6 +25,20 @@ def test_the_same_inputs_give_the_same_bits(form, m):
     assert first.isfinite().all() and all(torch.equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize("grouping", [None, "indptr", "counts"])
+@pytest.mark.parametrize(("start", "row_stride", "pitch"), [(0, 1, 4200), (1, 1, 4200), (0, 1, 4201), (0, 2, 8400)])
+def test_scales_of_adjacent_rows_with_any_alignment(grouping, start, row_stride, pitch):
+    """Where a tile's scales start and end on 16 bytes, one copy brings them. Tiles of both kinds alternate."""
+    sizes = {None: None, "indptr": [2, 1028, 0, 517, 3, 1300, 4, 1000], "counts": [4094, 0, 260, 4]}[grouping]
+    problem = Problem(FP8_BLOCKS._replace(grouping=grouping), 4094, 2056, 1168, CUDA, sizes)
+    scales = problem.x.scales
+    strides = (scales.shape[-1] * pitch, row_stride, pitch)[-scales.ndim :]
+    store = torch.full((4 * scales.shape[-1] * pitch,), torch.nan, device=CUDA)
+    moved = store.as_strided(scales.shape, strides, start).copy_(scales)
+    problem.x = fi_gemm.Quantized("fp8_1x128", problem.x.data, moved)
+    problem.check()
+
+
 def test_a_chain_of_products_waits_for_each_result():
     problem = Problem(MXFP4, 7, 2880, 2880, CUDA)
 

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+import fi_core
 from fi_core.testing import assert_matches
 from fi_gemm import Quantized
 from fi_moe import Routing, expert_rows, moe, prepare_experts, route
@@ -91,6 +92,18 @@ def test_every_token_on_one_expert(form, tokens, device):
     hidden, real, routing = layer.inputs(tokens)
     routing.ids[:] = 4
     layer.check(hidden, real, routing)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("skew", [0, 2])
+def test_experts_of_about_256_rows(skew):
+    layer = Layer(PLAIN, torch.device("cuda"), 128, 1032, 248)
+    hidden, real, routing = layer.inputs(4096, top_k=8)
+    routing.ids.copy_((torch.randn(4096, 128) + skew * torch.randn(128)).topk(8).indices)
+    with fi_core.record_specs() as specs:
+        layer.check(hidden, real, routing)
+    if fi_core.card_of("cuda").arch == 90:
+        assert [spec.constants["tokens"] for spec in specs if spec.compiler == "cute"] == [144, 288]
 
 
 def test_experts_with_no_token_are_not_read(any_device):

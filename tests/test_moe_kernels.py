@@ -52,7 +52,7 @@ def check_sort(ids, first, experts, tile_rows, first_row=0):
 @pytest.mark.parametrize(("top_k", "first", "experts"), [(8, 0, 128), (3, 10, 5)])
 def test_the_sort_is_stable(routing, top_k, first, experts, kernel_device):
     larger = [100, 256, 512, 513, 1400, 8192, 16001] if kernel_device.type == "cuda" else []
-    for tokens, tile_rows in zip([1, 16, 45, *larger], [8, 8, 16, 256, 32, 8, 64, 128, 256, 8], strict=False):
+    for tokens, tile_rows in zip([1, 16, 45, *larger], [8, 8, 288, 256, 32, 8, 64, 128, 288, 8], strict=False):
         ids = ROUTINGS[routing]((tokens, top_k), first, experts).to(kernel_device, torch.int32)
         check_sort(ids, first, experts, tile_rows)
 

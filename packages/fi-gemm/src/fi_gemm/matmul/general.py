@@ -9,7 +9,7 @@ from torch import Tensor
 from fi_core import Card, Gpu, Spec, view
 from fi_core.formats import FP4_FORMATS
 from fi_core.jit.spec import Argument
-from fi_core.sizes import ceil_div
+from fi_core.sizes import ceil_div, next_power_of_2
 from fi_gemm.matmul.piece import Piece, Shaping
 
 _KERNELS = "fi_gemm.matmul.kernels.general"
@@ -104,7 +104,7 @@ def multiply(gpu: Gpu, piece: Piece) -> None:
     form = _Form(
         tuple(None if tensor is None else (tensor.dtype, tensor.ndim) for tensor in tensors),
         (piece.x_format, w_format, piece.w_layout, piece.w_order, piece.activation, pairing),
-        max(tile_rows, 16), piece.is_listed, is_transposed, is_blocked,
+        next_power_of_2(max(tile_rows, 16)), piece.is_listed, is_transposed, is_blocked,
         1 if depth % depth_step else depth_step, 1 if width % width_step else width_step,
     )  # fmt: skip
     spec, columns = _choose(gpu.card, form)

@@ -126,13 +126,13 @@ def _schedule(
     if way is None:
         return None
     tiling, parts = way
-    down = most_tiles(rows, groups, form.grouping == "ragged", tiling.tokens)
-    clusters = down * ceil_div(width, tiling.features * tiling.sharers)
+    down = most_tiles(rows, groups, form.grouping == "ragged", tiling.tile_rows)
+    clusters = down * ceil_div(width, tiling.features * tiling.x_sharers)
     if clusters >= _MOST_TILES:
         return None
     if tiling.is_persistent:
         clusters, parts = min(clusters, card.sm_count // tiling.sharers), tiling.sharers
-    return _Launch(_spec(form, tiling, operands.is_out_wide), (clusters, parts, 1), tiling.tokens)
+    return _Launch(_spec(form, tiling, operands.is_out_wide), (clusters, parts, 1), tiling.tile_rows)
 
 
 def _launch_for(card: Card, piece: Piece) -> _Launch | None:

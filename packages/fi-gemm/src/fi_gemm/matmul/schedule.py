@@ -11,6 +11,9 @@ from fi_gemm.matmul.kernels.tiling import Tiling
 
 _MOST_PARTS = 8
 _MOST_STAGES = 12
+# With about 256 rows each, many experts are a few rows over a tile of 256, and would read their weights again for them.
+_ROOMY_ROWS = 288
+_ROOMY_MEANS = 192, 320  # the least and most rows of an average expert
 
 
 class Operands(NamedTuple):
@@ -54,6 +57,8 @@ def _tiling(card: Card, operands: Operands, tokens: int, features: int, resident
     teams = min((features if is_swapped else tokens) // 64, 2)
     # Groups take their weights from memory, not L2, so the largest FP8 tile trades its parcels for a fourth stage.
     most_parcels = 2 if is_swapped or tokens < 256 else 1 if operands.is_grouped else 4
+    if is_roomy := tokens * features > 256 * 128:  # it too needs the room for a fourth stage
+        most_parcels = 1
     parcels = min(tokens * features // (4096 * teams), most_parcels) if sharers else 0
     w_boxes = 128 // features if tokens <= 64 else 1
     x_depth = w_boxes * operands.x_bits // operands.w_bits  # in boxes
@@ -65,7 +70,10 @@ def _tiling(card: Card, operands: Operands, tokens: int, features: int, resident
     x_stages = min((room - w_stages * w_bytes) // x_bytes, _MOST_STAGES)
     w_stages = min((room - x_stages * x_bytes) // w_bytes, _MOST_STAGES)
     stages = x_stages, x_boxes, w_stages, w_boxes
-    return Tiling(tokens, features, int(is_swapped), teams, *stages, residents, parcels, sharers or 1)
+    tiling = Tiling(tokens, features, int(is_swapped), teams, *stages, residents, parcels, sharers or 1)
+    # The largest dense FP8 tile gains if a miss in L2 also fetches the next box's line.
+    fetches_ahead = tokens == 256 and operands.x_bits == 8 and not operands.is_grouped
+    return tiling._replace(reads_weights_once=int(is_roomy or not sharers), fetch_bytes=256 if fetches_ahead else 128)
 
 
 @functools.cache
@@ -144,9 +152,28 @@ def choose(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int] |
     return _quickest(card, operands, sizes._replace(rows=rows))
 
 
+def _roomy(card: Card, operands: Operands) -> tuple[Tiling, int] | None:
+    """The tiling of experts' products whose list has tiles of `_ROOMY_ROWS`."""
+    if operands.w_bits < 16 or not operands.is_out_wide:
+        return None
+    if operands.is_gathered:  # the copy engine cannot share gathered rows, so the blocks share the weights
+        return _tiling(card, operands, _ROOMY_ROWS // 2, 256, 1, 2)._replace(shares_weights=1, fetch_bytes=256), 1
+    return _tiling(card, operands, _ROOMY_ROWS, 128, 1, 2), 1
+
+
+def _suits_roomy(operands: Operands, sizes: Sizes) -> bool:
+    """Experts' first product chooses the list for both. Its tiles are twice as wide, which must waste little."""
+    least, most = _ROOMY_MEANS
+    is_near = least * sizes.groups <= sizes.rows <= most * sizes.groups
+    return operands.is_gathered and not sizes.tile_rows and is_near and -sizes.width % 256 <= sizes.width // 8
+
+
 @functools.lru_cache(4096)
 def _quickest(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int] | None:
-    return min(_ways(card, operands, sizes), key=lambda way: _nanoseconds(card, operands, sizes, *way), default=None)
+    way = min(_ways(card, operands, sizes), key=lambda way: _nanoseconds(card, operands, sizes, *way), default=None)
+    if sizes.tile_rows == _ROOMY_ROWS or (way and way[0].tokens == 256 and _suits_roomy(operands, sizes)):
+        return _roomy(card, operands) or way  # the model takes routing to be too uneven to see this gain
+    return way
 
 
 def choose_invariant(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int] | None:

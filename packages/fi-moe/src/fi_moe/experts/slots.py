@@ -34,7 +34,7 @@ def _sort_specs(arch: int, sorter: Sorter, dtype: torch.dtype, top_k: int, bins:
     share: dict[str, Argument] = dict(first_expert="int32", experts="int32")
     arguments: dict[str, Argument] = dict(ids=ids, counts=None if sorter.step else counts)
     arguments |= dict(slot_rows=view(torch.int32, None, top_k, aligned=False), row_ids=view(torch.int32, None))
-    arguments |= dict(tiles=view(torch.int32, None, 4), **share, tile_shift="int32", first_row="int32")
+    arguments |= dict(tiles=view(torch.int32, None, 4), **share, tile_rows="int32", first_row="int32")
     sizes, options = dict(RUN=sorter.run, BINS=bins), dict(num_warps=sorter.warps)
     step = sorter.step or ceil_div(_COUNTS_AT_ONCE, bins)
     return (
@@ -66,7 +66,7 @@ def sort(
     listers = min(ceil_div(slots, 4 * tile_rows), _MOST_LISTERS)
     gpu.launch(
         place, (runs + listers, 1, 1), ids, counts, slot_rows, row_ids, tiles, first_expert, experts,
-        tile_rows.bit_length() - 1, first_row,
+        tile_rows, first_row,
     )  # fmt: skip
 
 

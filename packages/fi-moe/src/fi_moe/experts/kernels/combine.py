@@ -20,7 +20,9 @@ def combine(results, slot_rows, weights, out, COLUMNS: tl.constexpr):
         rows += (tl.load(at(slot_rows, (token, slot))),)
         shares += (1.0 if weights is None else tl.load(at(weights, (token, slot))).to(tl.float32),)
     for slot in tl.static_range(TOP_K):
-        values += (tl.load(at(results, (rows[slot], columns)), columns < tl.where(rows[slot] >= 0, WIDTH, 0), 0.0),)
+        # Read once, so these should not push out the rows that the product left in L2.
+        is_used = columns < tl.where(rows[slot] >= 0, WIDTH, 0)
+        values += (tl.load(at(results, (rows[slot], columns)), is_used, 0.0, eviction_policy="evict_first"),)
     total = tl.zeros((COLUMNS,), tl.float32)
     for slot in tl.static_range(TOP_K):
         total += values[slot].to(tl.float32) * tl.where(rows[slot] >= 0, shares[slot], 0.0)

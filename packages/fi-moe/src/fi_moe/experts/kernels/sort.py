@@ -59,20 +59,20 @@ def _count_others(ids, counts, run, first_expert, experts, RUN: tl.constexpr, BI
 
 
 @triton.jit
-def _list_tiles(tiles, sizes, slot_count, tile_shift, nth, step):
+def _list_tiles(tiles, sizes, slot_count, tile_rows, nth, step):
     """Write every `step`th tile of each expert, from its `nth`, in the form that fi-gemm's products read.
 
     The list's third word, which they ignore, gets the number of rows.
     """
-    expert, tile_rows = tl.arange(0, sizes.shape[0]), 1 << tile_shift
-    count = (sizes + tile_rows - 1) >> tile_shift
+    expert = tl.arange(0, sizes.shape[0])
+    count = (sizes + tile_rows - 1) // tile_rows
     end, last_tile = tl.cumsum(sizes, 0), tl.cumsum(count, 0)
     if nth == 0:
         tl.store(tiles.ptr + tl.zeros_like(expert), last_tile, expert == sizes.shape[0] - 1)
         tl.store(tiles.ptr + 1, 0)
         tl.store(tiles.ptr + 2 + tl.zeros_like(expert), end, expert == sizes.shape[0] - 1)
-    while nth << tile_shift < slot_count:
-        record, left = tiles.ptr + 4 * (1 + last_tile - count + nth), sizes - (nth << tile_shift)
+    while nth * tile_rows < slot_count:
+        record, left = tiles.ptr + 4 * (1 + last_tile - count + nth), sizes - nth * tile_rows
         tl.store(record, expert, left > 0)
         tl.store(record + 1, expert, left > 0)
         tl.store(record + 2, end - left, left > 0)
@@ -82,7 +82,7 @@ def _list_tiles(tiles, sizes, slot_count, tile_shift, nth, step):
 
 @triton.jit
 def sort_slots(
-    ids, counts, slot_rows, row_ids, tiles, first_expert, experts, tile_shift, first_row,
+    ids, counts, slot_rows, row_ids, tiles, first_expert, experts, tile_rows, first_row,
     RUN: tl.constexpr, BINS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """`slot_rows` gets each slot's row plus `first_row`, or -1, and `row_ids` each row's token."""
@@ -93,7 +93,7 @@ def sort_slots(
     expert = _local_experts(ids, run * RUN + tl.arange(0, RUN), first_expert, experts, BINS)
     others = _count_others(ids, counts, run, first_expert, experts, RUN, BINS, STEP)
     if run >= runs:  # every run is earlier, so these are the experts' sizes
-        _list_tiles(tiles, others, slot_count, tile_shift, run - runs, tl.num_programs(0) - runs)
+        _list_tiles(tiles, others, slot_count, tile_rows, run - runs, tl.num_programs(0) - runs)
     else:
         keys = tl.sort(expert * RUN + tl.arange(0, RUN))
         slots, is_local = run * RUN + (keys & RUN - 1), keys < BINS * RUN

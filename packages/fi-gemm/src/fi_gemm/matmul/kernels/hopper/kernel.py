@@ -3,8 +3,8 @@
 wgmma takes 64 rows of one operand against any multiple of 8 rows of the other. A *swapped* kernel gives the 64 to the
 weights, so that it needs no more than 8 tokens and can widen weights in registers (`widen`).
 
-A *persistent* block works through many tiles, and shares each tile of x with the other block of its cluster. Otherwise
-a cluster has one tile and splits K.
+A *persistent* block works through many tiles, and may share each tile of x, or else of the weights, with the other
+block of its cluster. Otherwise a cluster has one tile and splits K.
 """
 
 from typing import Any, NamedTuple
@@ -61,7 +61,7 @@ class Product:
         self.activation, self.pairing, self.is_blocked = activation, pairing, is_blocked
         self.starts_early, self.is_out_wide, self.tiling = starts_early, is_out_wide, Tiling(**tiling)
         self.warps = 4 * self.tiling.teams  # that multiply
-        self.copiers = {64: 2, 128: 2, 256: 3}.get(self.tiling.tokens, 1)  # warps that gather x, if it is gathered
+        self.copiers = 1 + (self.tiling.tokens >= 64) + (self.tiling.tokens > 128)  # warps that may gather x
         self.block_size = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}.get(w_format, 128)
         self.byte_holds = 2 if w_format.endswith("fp4") else 1
 
@@ -122,7 +122,8 @@ class Product:
         present = (tensor is not None for tensor in (x_scales, w_scales, tile_list))
         x_buffer, w_buffer, staging, inbox, tickets = self.allocate(*kinds, *present)
         x_loaders = self.copiers if is_gathered else 1
-        rings = [(x_buffer.ring, x_loaders, self.warps * tiling.sharers), (w_buffer.ring, 1, self.warps), (inbox, 1, 1)]
+        rings = [(x_buffer.ring, x_loaders, self.warps * tiling.x_sharers), (inbox, 1, 1)]
+        rings += [(w_buffer.ring, 1, self.warps * tiling.w_sharers)]
         rings += [(tickets.ring, 1, (self.warps + 1 + x_loaders) * tiling.sharers)] if const_expr(tickets) else []
         if cute.arch.thread_idx()[0] == 0:
             initialise((w_map, x_map, out_map), rings)

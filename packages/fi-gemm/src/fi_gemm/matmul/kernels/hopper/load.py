@@ -1,10 +1,12 @@
 """The loading warps: one for x and one for the weights, so that prepared weights need not wait for x to be written.
 
-Data comes through the copy engine. Scales come a word at a time, which serves any layout and any strides.
+Data comes through the copy engine. Scales come a word at a time, which serves any layout and any strides, unless
+they lie so that the engine can bring a tile's at once.
 """
 
 import cutlass
 from cutlass import Int32, Int64, Uint32, const_expr, cute
+from cutlass.experimental.primitives import cp_async_bulk_tensor_shared_cluster_global
 
 from fi_core.kernels.cute_parts import (
     ROW_BYTES,
@@ -15,14 +17,20 @@ from fi_core.kernels.cute_parts import (
     in_units,
     load_box,
     read_once_policy,
-    tensor_map,
 )
+from fi_gemm.matmul.kernels.hopper.order import operand_map
 from fi_gemm.matmul.kernels.hopper.tiles import Worker
 
 
 def rows_map(config, x):
-    box = [8 * ROW_BYTES // x.element_type.width, config.tiling.slice_rows, 1]
-    return tensor_map(x, x.shape[::-1], in_units(x)[::-1], box[: len(x.shape)])
+    rows = [config.tiling.slice_rows, 1][: len(x.shape) - 1]
+    return operand_map(config.tiling, x, x.shape[::-1], in_units(x)[::-1], rows)
+
+
+def _load_for_both(descriptor, coordinates, destination, barrier, policy):
+    """As `load_box` for two blocks, but with a policy."""
+    operands = destination.to_llvm_ptr(), descriptor.get_ptr(), list(coordinates), barrier.to_llvm_ptr()
+    cp_async_bulk_tensor_shared_cluster_global(*operands, [], multicast_mask=cutlass.Int16(3), l2_cache_hint=policy)
 
 
 class Scales:
@@ -110,17 +118,21 @@ class LoadWeights(Load):
             scales = Scales(scales, config.w_format, config.w_layout, tiles.columns << tiles.is_gated, blocks)
         super().__init__(tiles, buffer, descriptor, scales, 1)
         # In rows that start between lines, two boxes share each line, so it must stay in L2.
-        self.policy = None if config.tiling.is_persistent else read_once_policy(in_units(w)[-1] & 7 == 0)
+        self.policy = read_once_policy(in_units(w)[-1] & 7 == 0) if config.tiling.reads_weights_once else None
 
     def scale_address(self, tile, row):
         return self.scales.row_address(cutlass.max(tile.weight, 0), self.tiles.order.weight_row(tile, row))
 
     def start_boxes(self, tile, step, first, offsets):
-        """Returns the rows that the copy engine will bring."""
+        """Returns the rows that the copy engine will bring. Blocks that share the weights each load half for both."""
+        row, load = 0, load_box
+        if self.tiles.tiling.shares_weights:
+            row, load = self.tiles.rank * (self.rows // 2), _load_for_both
+            tile = tile._replace(first_column=tile.first_column + (row >> self.tiles.is_gated))
         with cute.arch.elect_one():
             for box in range(self.buffer.stage_boxes):
                 place = self.tiles.order.coordinates(tile, first + box, self.box_columns)
-                load_box(self.descriptor, place, self.destination(step, box), self.buffer.ring.full(step), self.policy)
+                load(self.descriptor, place, self.destination(step, box, row), self.buffer.ring.full(step), self.policy)
         return self.rows
 
 
@@ -131,7 +143,35 @@ class LoadRows(Load):
         if scales is not None:
             scales = Scales(scales, config.x_format, "", 0, ceil_div(tiles.depth, 128))
         super().__init__(tiles, buffer, descriptor, scales, tiles.x_stages_per_step)
-        self.x, self.sharers, self.slice_rows = x, config.tiling.sharers, config.tiling.slice_rows
+        self.x, self.sharers, self.slice_rows = x, config.tiling.x_sharers, config.tiling.slice_rows
+        # A stage then holds one scale of each row, and no stage lies past a row's last scale.
+        has_row_scales = scales is not None and not scales.row_shift and buffer.stage_boxes == self.stages_per_step == 1
+        self.may_copy_at_once = has_row_scales and descriptor is not None and config.tiling.is_persistent
+
+    @cute.jit
+    def work(self, tile, done):
+        """Adjacent scales that start and end on 16 bytes take one copy, where words take a hundred instructions."""
+        if const_expr(self.may_copy_at_once):
+            start, stride = self.scales.row_address(tile.group, tile.first_row), self.scales.word_stride
+            if (self.scales.tensor.stride[-2] == 1) & ((start | stride | 4 * tile.rows) & 15 == 0):
+                for count in cutlass.range(self.tiles.steps, unroll=1):
+                    self.fill_at_once(tile, done + count, count, start + Int64(count) * stride)
+            else:
+                Load.work(self, tile, done)
+        else:
+            Load.work(self, tile, done)
+
+    def fill_at_once(self, tile, step, position, source):
+        """Rows past the tile's last keep old scales, which reach only results that are not stored."""
+        ring, size = self.buffer.ring, 4 * tile.rows
+        target = self.buffer.scales[None, None, ring.stage(step)].iterator
+        operands = [Int32(target.toint()), source, size, Int32(ring.full(step).toint())]
+        copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{$r0}], [{$r1}], {$r2}, [{$r3}];"
+        ring.wait_empty(step)
+        rows = self.start_boxes(tile, step, position, ())
+        with cute.arch.elect_one():
+            cute.arch.inline_ptx(copy, read_only_args=operands)
+            cute.arch.mbarrier_arrive_and_expect_tx(ring.full(step), rows * ROW_BYTES + size)
 
     def x_row(self, tile, row):
         return tile.first_row + cutlass.min(row, tile.rows - 1)
@@ -157,14 +197,15 @@ class LoadRows(Load):
 
 
 class GatherRows(LoadRows):
-    """The copy engine cannot gather. Warps take turns at 32 rows, and eight lanes copy a row of a box."""
+    """The copy engine cannot gather. Warps take turns at runs of rows, and eight lanes copy a row of a box."""
 
     def __init__(self, config, tiles, buffer, x, scales, row_ids, warp):
         super().__init__(config, tiles, buffer, None, x, scales)
         self.row_ids, self.lane, self.warp, self.warps = row_ids, cute.arch.lane_idx(), warp, config.copiers
+        self.run_rows = 16 if self.rows % 32 == 16 else 32
 
     def first_rows(self):
-        return [32 * self.warp + first for first in range(0, self.rows, 32 * self.warps)]
+        return [self.run_rows * self.warp + first for first in range(0, self.rows, self.run_rows * self.warps)]
 
     def scale_rows(self):
         return [cutlass.min(first, max(self.rows - 32, 0)) for first in self.first_rows()]
@@ -185,7 +226,7 @@ class GatherRows(LoadRows):
 
     def copy_rows(self, step, first_box, first_row, offsets):
         """Rows past the tile's last repeat it, which takes fewer instructions than leaving them out."""
-        chunk, fours = self.lane & 7, range(0, min(self.rows, 32), 4)
+        chunk, fours = self.lane & 7, range(0, min(self.rows, self.run_rows), 4)
         start = Int32(self.destination(step, 0, first_row).toint()) + ROW_BYTES * (self.lane >> 3)
         starts = [start + 16 * (chunk ^ four + (self.lane >> 3)) for four in (0, 4)]
         byte = first_box * ROW_BYTES + 16 * chunk

@@ -15,6 +15,7 @@ from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 from fi_core.kernels.cute_parts import start_product
 from fi_gemm.matmul.kernels.hopper.tiles import Worker
 from fi_gemm.matmul.kernels.hopper.widen import Widen
+from fi_gemm.matmul.kernels.tiling import WIDEST
 
 
 class Shape(NamedTuple):
@@ -26,6 +27,11 @@ class Shape(NamedTuple):
     wide: Any
     totals: list
     partial: Any
+    rest: Any = None  # the shape of the tokens past the widest product's
+
+    @property
+    def all_totals(self):
+        return self.totals + (self.rest.totals if self.rest else [])
 
 
 class Multiply(Worker):
@@ -39,9 +45,11 @@ class Multiply(Worker):
 
         self.pass_rows = 64 * tiling.teams
         step = tiling.least_tokens(self.widen is not None)
-        self.shapes = [self.make_shape(tokens) for tokens in range(step, tiling.tokens + 1, step)]
+        self.shapes = [self.make_shape(tokens) for tokens in (*range(step, tiling.tokens, step), tiling.tokens)]
 
-    def make_shape(self, tokens):
+    def make_shape(self, tokens, first=0):
+        if tokens > WIDEST:
+            return self.make_shape(WIDEST)._replace(tokens=tokens, rest=self.make_shape(tokens - WIDEST, WIDEST))
         tiling, x, w = self.tiling, self.x.boxes, self.w.boxes
         tall, wide, columns = (w, x, tokens) if tiling.is_swapped else (x, w, tiling.features)
         source = warpgroup.OperandSource.RMEM if self.widen else warpgroup.OperandSource.SMEM
@@ -52,14 +60,16 @@ class Multiply(Worker):
         part = mma.get_slice((self.warp >> 2) * 128)
 
         def rows_of(boxes, count, index):
-            return cute.local_tile(boxes, (count, self.box_depth, cute.size(boxes, mode=[2])), (index, 0, 0))
+            height, depth = cute.size(boxes, mode=[0]), self.box_depth
+            layout = cute.make_layout((count, depth, cute.size(boxes, mode=[2])), stride=(depth, 1, height * depth))
+            return cute.make_tensor(boxes.iterator + index * count * depth, layout)
 
         def sums():
             return cute.make_rmem_tensor(mma.partition_shape_C((self.pass_rows, columns)), Float32)
 
-        passes = range(1 if tiling.is_swapped else tokens // self.pass_rows)
+        passes = range((tiling.features if tiling.is_swapped else tokens) // self.pass_rows)
         tall = [self.widen or mma.make_fragment_A(part.partition_A(rows_of(tall, self.pass_rows, i))) for i in passes]
-        wide = mma.make_fragment_B(part.partition_B(rows_of(wide, columns, 0)))
+        wide = mma.make_fragment_B(part.partition_B(rows_of(wide, columns, first // columns)))
         return Shape(tokens, mma, tall, wide, [sums() for _ in passes], sums())
 
     @cute.jit
@@ -76,7 +86,7 @@ class Multiply(Worker):
     @cute.jit
     def multiply(self, shape: cutlass.Constexpr, tile, done):
         values = self.store.load_early(tile)
-        for total in self.shapes[shape].totals:
+        for total in self.shapes[shape].all_totals:
             total.fill(0.0)
         if const_expr(self.promotes):
             self.wait_for_stage(done)
@@ -87,14 +97,20 @@ class Multiply(Worker):
             after = done + self.tiles.steps
             self.release_x(after * self.tiles.x_stages_per_step - 1, True)
             if const_expr(self.widen is None):
-                self.w.ring.release(after - 1, self.lane == 0)
-        self.store.store(self.shapes[shape].totals, tile, values)
+                self.release_w(after - 1, True)
+        self.store.store(self.shapes[shape].all_totals, tile, values)
 
     def release_x(self, step, condition):
-        if self.tiling.sharers > 1:
-            self.x.ring.release_to(step, self.lane & 1, (self.lane < self.tiling.sharers) & condition)
+        self.hand_back(self.x.ring, self.tiling.x_sharers, step, condition)
+
+    def release_w(self, step, condition):
+        self.hand_back(self.w.ring, self.tiling.w_sharers, step, condition)
+
+    def hand_back(self, ring, sharers, step, condition):
+        if sharers > 1:
+            ring.release_to(step, self.lane & 1, (self.lane < sharers) & condition)
         else:
-            self.x.ring.release(step, (self.lane == 0) & condition)
+            ring.release(step, (self.lane == 0) & condition)
 
     def wait_for_x(self, x_step):
         self.x.ring.wait_full(x_step)
@@ -128,11 +144,13 @@ class Multiply(Worker):
                 a = fragment if self.widen else rows[None, None, None, tall]
                 sums, continues = (shape.partial, column % 128 > 0) if self.promotes else (total, True)
                 start_product(shape.mma, sums, a, shape.wide[None, None, None, wide], continues)
+                if rest := shape.rest:
+                    start_product(rest.mma, rest.totals[0], a, rest.wide[None, None, None, wide], True)
                 is_last = which == len(shape.totals) - 1
                 if self.promotes and is_last and index == boxes - 1:
                     self.wait_for_stage(step + Int32(has_later))
                 if is_promoted or is_last:
-                    warpgroup.wait_group(0 if is_promoted else len(shape.totals))
+                    warpgroup.wait_group(0 if is_promoted else len(shape.all_totals))
                 if is_last:
                     self.release(step, x_step, index, boxes, is_promoted, has_earlier)
                 if is_promoted:
@@ -140,7 +158,7 @@ class Multiply(Worker):
 
     def release(self, step, x_step, index, boxes, is_idle, has_earlier):
         """Hand back the stages that the products which have now ended were the last to read."""
-        x_boxes, is_leader = self.tiling.x_boxes, self.lane == 0
+        x_boxes = self.tiling.x_boxes
         follows_idle = self.promotes and index * self.box_depth % 128 == 0
         if index % x_boxes == 0 and not follows_idle:
             self.release_x(x_step - 1, index > 0 or has_earlier)
@@ -148,9 +166,9 @@ class Multiply(Worker):
             self.release_x(x_step, True)
         if self.widen or self.promotes:
             if index == boxes - 1:
-                self.w.ring.release(step, is_leader)
+                self.release_w(step, True)
         elif index == 0:
-            self.w.ring.release(step - 1, is_leader & has_earlier)
+            self.release_w(step - 1, has_earlier)
 
     def load_scales(self, shape, which, step, w_word, x_step, x_word):
         """The scales of the thread's two rows, and of its columns in order. A short list repeats."""

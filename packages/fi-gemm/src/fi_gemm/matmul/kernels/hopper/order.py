@@ -5,10 +5,18 @@ The copy engine brings them in that order. A shuffle is left as it is, and undon
 """
 
 import cutlass
+from cutlass.experimental.cuda import tensor_map as tma
 
-from fi_core.kernels.cute_parts import ROW_BYTES, in_units, pick, tensor_map
+from fi_core.kernels.cute_parts import ROW_BYTES, in_units, pick
 
 _MOST_AXES = 5  # of a descriptor
+
+
+def operand_map(tiling, tensor, sizes, strides, rows):
+    """A descriptor whose box is 128 bytes of `rows`, which has a size for each further axis."""
+    box, promotion = [8 * ROW_BYTES // tensor.element_type.width, *rows], f"l2_{tiling.fetch_bytes}b"
+    options = {"swizzle": tma.TensorMapSwizzle.s128b, "l2_promotion": getattr(tma.TensorMapL2Promotion, promotion)}
+    return tma.create_tensor_map_tiled(tensor.iterator.toint(), tensor.element_type, sizes, strides, box, **options)
 
 
 class RowOrder:
@@ -37,7 +45,7 @@ class RowOrder:
 
     def row_axes(self):
         """The size, stride in rows and box of each axis into which the descriptor splits the rows."""
-        features, columns = self.config.tiling.features, self.columns
+        features, columns = self.config.tiling.features // self.config.tiling.w_sharers, self.columns
         if self.is_halves:
             return [(8, 1, 8), (2, columns, 2), (columns >> 3, 8, features // 16)]
         if self.pairing == "up_32":
@@ -57,7 +65,7 @@ class RowOrder:
             if self.config.is_blocked:
                 strides[-2] = w.shape[-2] * row_stride  # the stride of a lone block may be anything
             sizes[-2:], strides, box = [sizes[-2] * sizes[-1]], strides[:-1], box[:-1]
-        return tensor_map(w, [w.shape[-1], *sizes], strides, [8 * ROW_BYTES // w.element_type.width, *box])
+        return operand_map(self.config.tiling, w, [w.shape[-1], *sizes], strides, box)
 
     def coordinates(self, tile, position, box_columns):
         """Of the tile's box at that position along K."""

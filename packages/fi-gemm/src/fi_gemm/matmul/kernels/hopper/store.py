@@ -20,6 +20,7 @@ from fi_core.kernels.cute_parts import (
     store_matrices,
     store_words,
 )
+from fi_gemm.matmul.kernels.tiling import WIDEST
 
 PARCEL = 64  # tokens, and rows of the weight, that go to the copy engine together
 _PATCH_BYTES = 512
@@ -29,14 +30,15 @@ class Store:
     def __init__(self, config, finish, warp, out, tall):
         self.config, self.finish, self.warp, self.out, self.tall = config, finish, warp, out, tall
         self.tiles, self.lane, self.is_swapped = finish.tiles, finish.lane, finish.is_swapped
+        self.loads_early = self.is_swapped and config.tiling.features == 16 * config.warps
         self.column_of, self.is_shuffled = self.tiles.order.column_of, bool(self.tiles.order.shuffle_bits)
 
     def load_early(self, tile):
         """Before the main loop, where a thread has few enough weight rows to keep their values."""
-        return self.finish.load_for_rows(self.finish.load_for_tile(tile), tile, self.tall) if self.is_swapped else None
+        return self.finish.load_for_rows(self.finish.load_for_tile(tile), tile, self.tall) if self.loads_early else None
 
     def results(self, sums, tile, row, values):
-        return self.finish.results(sums, values if self.is_swapped else self.finish.load_for_rows(values, tile, row))
+        return self.finish.results(sums, values if self.loads_early else self.finish.load_for_rows(values, tile, row))
 
     def pack(self, values):
         return [pack_pair(self.out.element_type, *values[i : i + 2]) for i in range(0, len(values), 2)]
@@ -47,7 +49,8 @@ class SendParcels(Store):
 
     def __init__(self, config, finish, warp, out, descriptor, staging):
         super().__init__(config, finish, warp, out, 16 * warp)
-        self.descriptor, self.staging, self.slots = descriptor, staging, config.tiling.parcels
+        # A gated parcel is half the size.
+        self.descriptor, self.staging, self.slots = descriptor, staging, config.tiling.parcels << self.tiles.is_gated
 
     def meet_team(self):
         cute.arch.barrier(barrier_id=1 + (self.warp >> 2), number_of_threads=128)
@@ -73,14 +76,16 @@ class SendParcels(Store):
             cute.arch.cp_async_bulk_commit_group()
 
     def corner(self, which, patch):
+        if self.config.tiling.tokens > WIDEST:  # a second total has further tokens, not further rows of the weight
+            return self.finish.corner(patch + which * WIDEST // 8, self.tall)
         return self.finish.corner(patch, self.tall + which * 16 * self.config.warps)
 
     def slot(self, index):
-        start = ((self.warp >> 2) * self.slots + index) * PARCEL * ROW_BYTES
+        start = ((self.warp >> 2) * self.slots + index) * PARCEL * (ROW_BYTES >> self.tiles.is_gated)
         return self.staging.iterator + cute.assume(start, 1024)
 
     def stage_parcel(self, total, which, first, slot, tile, terms):
-        for patch in range(first, first + 8):
+        for patch in range(first, min(first + 8, cute.size(total) // 4)):
             token, row = self.corner(which, patch)
             values = self.results(self.finish.sums(total, patch), tile, row, terms)
             self.stage(Int32(self.slot(slot).toint()), token & PARCEL - 1, row & PARCEL - 1, values)

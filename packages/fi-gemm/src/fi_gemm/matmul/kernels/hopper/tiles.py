@@ -28,7 +28,7 @@ class Tiles:
         self.groups, self.rows, self.depth = x.shape[0] if len(x.shape) == 3 else 1, x.shape[-2], x.shape[-1]
         self.tickets, self.is_gated, self.columns = tickets, bool(config.pairing), out.shape[-1]
         self.tile_columns = tiling.features >> self.is_gated
-        self.across = ceil_div(self.columns, self.tile_columns * tiling.sharers)
+        self.across = ceil_div(self.columns, self.tile_columns * tiling.x_sharers)
         self.rank = cute.arch.make_warp_uniform(cute.arch.block_idx_in_cluster())
 
         # A step is one stage of weights.
@@ -43,21 +43,28 @@ class Tiles:
 
     def count_down(self):
         if self.tile_list is None:
-            return self.groups * ceil_div(self.rows, self.tiling.tokens)
+            return self.groups * ceil_div(self.rows, self.tiling.tile_rows)
         return cute.arch.make_warp_uniform(self.tile_list[0, 0])
 
     def find(self, index, down):
+        tile = self.find_whole(index, down)
+        if not self.tiling.shares_weights:
+            return tile
+        half = tile.rows + 1 >> 1  # the second block may be left no rows
+        return tile._replace(first_row=tile.first_row + self.rank * half, rows=half - (tile.rows & self.rank))
+
+    def find_whole(self, index, down):
         band, within = divide(index, _BAND * self.across)
         across, row_tile = divide(within, cutlass.min(down - band * _BAND, _BAND))
         across, row_tile = map(cute.arch.make_warp_uniform, (across, row_tile + band * _BAND))
-        column = (across * self.tiling.sharers + (self.rank if self.tiling.sharers > 1 else 0)) * self.tile_columns
+        column = (across * self.tiling.x_sharers + (self.rank if self.tiling.x_sharers > 1 else 0)) * self.tile_columns
         if self.tile_list is not None:
             return Tile(*(cute.arch.make_warp_uniform(self.tile_list[1 + row_tile, i]) for i in range(4)), column)
         group = Int32(0)
         if not isinstance(self.groups, int):
-            group, row_tile = divide(row_tile, ceil_div(self.rows, self.tiling.tokens))
-        first_row = row_tile * self.tiling.tokens
-        return Tile(group, group, first_row, cutlass.min(self.rows - first_row, self.tiling.tokens), column)
+            group, row_tile = divide(row_tile, ceil_div(self.rows, self.tiling.tile_rows))
+        first_row = row_tile * self.tiling.tile_rows
+        return Tile(group, group, first_row, cutlass.min(self.rows - first_row, self.tiling.tile_rows), column)
 
 
 class Tickets:
