@@ -60,6 +60,7 @@ def test_fp8_after_an_add_leaves_the_input(any_device):
         ((7, 3, 72), False, True),
         ((3, 1), False, False),
         ((2, 20_000), True, False),
+        ((2, 2, 1024), True, False),
     ],
     ids=str,
 )
@@ -75,6 +76,14 @@ def test_fp8_blocks_into_views(shape, adds, gemma, any_device):
     assert torch.equal(x, before) and torch.equal(residual, total.to(x.dtype)) == adds
     assert_guard_untouched(out, scales)
     assert_margin_untouched(residual)
+
+
+@pytest.mark.gpu
+def test_fp8_blocks_do_not_depend_on_the_number_of_rows():
+    """A few rows have a kernel of their own."""
+    x, residual, weight = inputs(torch.device("cuda"), 300, 7168)
+    few, many = (ops.rmsnorm_fp8_blocks(x[:rows], weight, residual=residual[:rows].clone()) for rows in (5, 300))
+    assert all(torch.equal(a.float(), b[:5].float()) for a, b in zip(few, many, strict=True))
 
 
 @pytest.mark.parametrize("shape", [(5, 4096), (3, 2, 4096)], ids=str)

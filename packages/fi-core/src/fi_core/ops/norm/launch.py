@@ -13,6 +13,7 @@ _PER_WARP = 512
 _MOST_WARPS = 16
 _NARROW, _NARROW_WARPS = 256, 4  # rows that take one load of a warp; blocks of one warp could not start fast enough
 _PIECE = 4096  # of a row that is too wide for registers
+_FEW_ROWS, _FEW_WIDTH = 256, 8192  # two blocks to an SM hold them all
 
 
 class _Parts(NamedTuple):
@@ -59,6 +60,8 @@ def _choose(
     block = max(next_power_of_2(width), 128 if parts.format else 1) if width <= widest else _PIECE
     tile = _NARROW_WARPS * _PER_WARP if block <= _NARROW else block
     warps = min(tile // _PER_WARP, _MOST_WARPS) if width <= block else _MOST_WARPS
+    # The time of a few rows is all latency. Among many, a prefetch would only add instructions.
+    is_few = parts.format == "fp8_1x128" and count <= _FEW_ROWS and _NARROW < width <= min(block, _FEW_WIDTH)
 
     rows = view(dtype, *outer, width)
     out = view(parts.dtype or dtype, *outer, width // 2 if parts.format in FP4_FORMATS else width)
@@ -74,11 +77,14 @@ def _choose(
         ROWS=tile // block,
         BLOCK=block,
         SHORT_INDEX=len(outer) > 1 and count < 2**31,
+        FEW_ROWS=is_few,
     )
     # Even a None costs host time to pass.
     (arguments if len(options) > 1 else constants).update(_extras(parts, outer, width))
     # No barrier holds a narrow row's loads together, and ptxas spreads them out unless it is offered registers.
     settings = dict(num_warps=warps, maxnreg=128) if block <= _NARROW else dict(num_warps=warps)
+    if is_few:
+        settings["maxnreg"] = 64  # room for the weight beside the row
     spec = Spec("fi_core.ops.norm.kernels.norm:norm", arch, arguments, constants, settings)
     return spec, (ceil_div(count, tile // block), 1, 1)
 

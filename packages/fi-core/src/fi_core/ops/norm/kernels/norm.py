@@ -2,6 +2,7 @@ import triton
 import triton.language as tl
 
 from fi_core.kernels import parts
+from fi_core.kernels.block_scaling import to_fp32
 from fi_core.kernels.parts import at, wait_for_inputs
 from fi_core.kernels.rows import in_rows, row_tile
 from fi_core.ops.activation.kernels.gated import activate
@@ -27,6 +28,7 @@ def norm(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     SHORT_INDEX: tl.constexpr,
+    FEW_ROWS: tl.constexpr,  # with a block for each
 ):
     """A row that fits in `BLOCK` stays in registers. A wider one is read again for each statistic."""
     WIDTH: tl.constexpr = weight.shape[0]
@@ -37,6 +39,10 @@ def norm(
         _prefetch(weight, BLOCK)
         _prefetch(bias, BLOCK)
         _prefetch(scale, 1)
+    if FEW_ROWS:
+        # A residual was written a layer's weights ago, so it has left L2.
+        _prefetch_row(residual, tl.program_id(0).to(INDEX), BLOCK)
+        _prefetch_row(input, tl.program_id(0).to(INDEX), BLOCK)
     wait_for_inputs()
 
     multiplier = 1.0
@@ -53,8 +59,12 @@ def norm(
     for start in range(0, WIDTH, BLOCK):
         columns = start + block
         inside = exists & (columns < WIDTH)
+        if FEW_ROWS:
+            gain = _load_features(weight, columns, ROWS)
+            tl.debug_barrier()  # or ptxas loads the weight only after the row has come
         x = _load_sum(input, residual, rows, columns, inside)
-        gain = _load_features(weight, columns, ROWS)
+        if not FEW_ROWS:
+            gain = _load_features(weight, columns, ROWS)
         if bias is not None:
             shift = _load_features(bias, columns, ROWS)
         if residual is not None:
@@ -81,24 +91,40 @@ def _prefetch(vector, SIZE: tl.constexpr):
     It may come before the wait, as L2 stays true to what the previous kernel writes.
     """
     if parts.ARCH > 0 and vector is not None:
-        SECTOR: tl.constexpr = 256 // vector.ptr.dtype.element_ty.primitive_bitwidth
-        places = tl.minimum(tl.arange(0, (SIZE + SECTOR - 1) // SECTOR) * SECTOR, vector.shape[0] - 1)
-        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-        tl.inline_asm_elementwise(code, "=r,l", [at(vector, (places,)).to(tl.int64)], tl.int32, False, 1)
+        _to_l2(at(vector, (_sectors(vector, SIZE),)))
+
+
+@triton.jit
+def _prefetch_row(tensor, row, SIZE: tl.constexpr):
+    if parts.ARCH > 0 and tensor is not None:
+        _to_l2(in_rows(tensor, row, _sectors(tensor, SIZE)))
+
+
+@triton.jit
+def _sectors(tensor, SIZE: tl.constexpr):
+    """A column in each 32 bytes of a row's first `SIZE`."""
+    SECTOR: tl.constexpr = 256 // tensor.ptr.dtype.element_ty.primitive_bitwidth
+    return tl.minimum(tl.arange(0, (SIZE + SECTOR - 1) // SECTOR) * SECTOR, tensor.shape[len(tensor.shape) - 1] - 1)
+
+
+@triton.jit
+def _to_l2(pointers):
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit
 def _load_sum(input, residual, rows, columns, inside):
-    x = tl.load(in_rows(input, rows, columns), inside, 0.0).to(tl.float32)
+    x = to_fp32(tl.load(in_rows(input, rows, columns), inside, 0.0))
     if residual is not None:
-        x += tl.load(in_rows(residual, rows, columns), inside, 0.0).to(tl.float32)
+        x += to_fp32(tl.load(in_rows(residual, rows, columns), inside, 0.0))
     return x
 
 
 @triton.jit
 def _load_features(vector, columns, ROWS: tl.constexpr):
     columns = tl.broadcast_to(columns, (ROWS, columns.shape[1]))  # or Triton spreads them through shared memory
-    return tl.load(at(vector, (columns,)), columns < vector.shape[0], 0.0).to(tl.float32)
+    return to_fp32(tl.load(at(vector, (columns,)), columns < vector.shape[0], 0.0))
 
 
 @triton.jit
