@@ -77,3 +77,38 @@ def test_shapes_choose_the_planner_and_the_tile(tokens, requests, keys, has_q_in
     q, k = (torch.empty(*shape, 128, dtype=torch.bfloat16, device="meta") for shape in [(tokens, 32), (keys, 8)])
     indptr = torch.empty(requests + 1, dtype=torch.int32, device="meta")
     assert route(q, k, k, Batch.ragged(indptr, indptr if has_q_indptr else None), causal=True) == expected
+
+
+def prompts(tokens, requests, keys=None, size=128, kv_dtype=torch.bfloat16):
+    q = torch.empty(tokens, 32, size, dtype=torch.bfloat16, device="meta")
+    k = torch.empty(keys or tokens, 8, size, dtype=kv_dtype, device="meta")
+    indptr = torch.empty(requests + 1, dtype=torch.int32, device="meta")
+    return q, k, k, Batch.ragged(indptr, indptr)
+
+
+@pytest.mark.parametrize(("tokens", "requests"), [(396, 12), (320, 5), (200, 31)])
+def test_short_whole_prompts_skip_the_hopper_kernel(tokens, requests):
+    assert route(*prompts(tokens, requests), causal=True)[0] == ["attend_directly"]
+    assert "PrefillAttention" in route(*prompts(tokens, requests), causal=True, batch_invariant=True)[0]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        pytest.param(prompts(60, 2), id="short tiles need no planner"),
+        pytest.param(prompts(396, 6), id="longer prompts"),
+        pytest.param(prompts(520, 12), id="one prompt might be long"),
+        pytest.param(prompts(200, 32), id="too many requests"),
+        pytest.param(prompts(500, 31), id="more than one wave"),
+        pytest.param(prompts(396, 12, keys=500), id="a prefix"),
+        pytest.param(prompts(396, 12, size=256), id="wide heads"),
+        pytest.param(prompts(396, 12, kv_dtype=torch.float8_e4m3fn), id="FP8"),
+    ],
+)
+def test_other_small_batches_keep_the_hopper_kernel(arguments):
+    assert "PrefillAttention" in route(*arguments, causal=True)[0]
+
+
+@pytest.mark.parametrize("config", HOPPER_CONFIGS + HOPPER_VARIANTS, ids=str)
+def test_the_small_cases_keep_the_hopper_kernel(config):
+    assert "PrefillAttention" in route_of(small_case(config, CPU))[0]

@@ -45,7 +45,7 @@ def attention(
     if 0 in q_shape:
         return
     requests = kv_lens.numel() if kv_lens is not None else 1 if kv_indptr is None else kv_indptr.numel() - 1
-    decode, hopper, general = schedule(
+    decode, direct, hopper, general = schedule(
         gpu.card, q_shape, v_shape, requests, v_shape[0] if page_ids is None else page_ids.shape[-1], batch_invariant,
         block, q.dtype, k.dtype, out.dtype, lse is not None,
         None if q_indptr is None else q_indptr.dtype,
@@ -68,6 +68,9 @@ def attention(
         decode.spec, decode.grid, q, k, v, *tables, *tensors, gpu.scratch(q, decode.scratch_size), *numbers,
         window, requests, _STAMP,
     ):  # fmt: skip
+        return
+    if direct:
+        gpu.launch(direct.spec, direct.grid, q, k, v, *tables, *tensors, q_indptr, *numbers, window, requests)
         return
 
     # The Hopper kernel scales scores after taking their maximum.

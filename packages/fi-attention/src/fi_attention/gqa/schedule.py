@@ -15,6 +15,10 @@ from fi_core.sizes import ceil_div
 _MAX_PARTIAL_BYTES = 48 << 20
 # Splitting so few keys would cost more than the launch of the merge.
 _NEVER_SPLIT_KEYS = 512
+# Prompts of this mean length take a tile or two of keys, so the time goes to starting and ending.
+_SHORT_PROMPT = 64
+# Of one request, should the batch be skewed. The Hopper kernel would be far ahead on more.
+_MOST_DIRECT_KEYS = 512
 # Heads whose pieces run together. With more, too few blocks at a time would share one head's keys in L2.
 _SECTION_HEADS = 8
 
@@ -23,6 +27,11 @@ class Decode(NamedTuple):
     spec: Spec
     grid: Grid
     scratch_size: int
+
+
+class Direct(NamedTuple):
+    spec: Spec
+    grid: Grid
 
 
 class Pieces(NamedTuple):
@@ -37,6 +46,7 @@ class Schedule(NamedTuple):
     """The ways to run a call, best first."""
 
     decode: Decode | None
+    direct: Direct | None
     hopper: Pieces | None
     general: Pieces
 
@@ -117,6 +127,18 @@ def _suits_short_tiles(layer: specs.Layer, tall_rows: int, heads: int, requests:
     return share <= 4 and rows <= 3 * tall_rows * requests
 
 
+def _direct(layer: specs.Layer, hopper: Pieces, heads: int, requests: int, tokens: int, keys: int) -> Direct | None:
+    """For short whole prompts whose tiles all run at once. Hopper's short tiles are as quick, if not planned."""
+    if hopper.kernels.rows == specs.TEAM_ROWS and not hopper.section:
+        return None
+    most_keys = min(2 * _SHORT_PROMPT * (requests if layer.kv_indptr else 1), _MOST_DIRECT_KEYS)
+    is_short = requests < 32 and tokens <= _SHORT_PROMPT * requests and 0 < keys <= most_keys
+    if not (is_short and _is_whole(layer, requests, tokens, keys) and (spec := specs.general_direct(layer))):
+        return None
+    tiles = _most_tiles(layer, layer.max_rows // layer.group, requests, tokens)
+    return Direct(spec, (heads, tiles, 1)) if heads * tiles <= specs.DIRECT_BLOCKS * layer.card.sm_count else None
+
+
 @functools.lru_cache(4096)  # spares every layer after the first this arithmetic
 def schedule(
     card: Card,
@@ -143,8 +165,10 @@ def schedule(
     if hopper and ((is_even and mean_rows <= 2 * specs.TEAM_ROWS) or _suits_short_tiles(layer, hopper.rows, *sizes)):
         hopper = specs.hopper_prefill(layer, True)
     general = specs.general(layer, few_rows=mean_rows <= specs.FEW_ROWS)
+    pieces = hopper and size_pieces(layer, hopper, *sizes)
     return Schedule(
         _decode(layer, kv_heads, mean_rows),
-        hopper and size_pieces(layer, hopper, *sizes),
+        pieces and _direct(layer, pieces, *sizes),
+        pieces,
         size_pieces(layer, general, *sizes),
     )

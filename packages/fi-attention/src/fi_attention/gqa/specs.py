@@ -21,6 +21,7 @@ _GENERAL = (
 )
 _HOPPER = f"q k v {_BATCH} {_RULE} {_SCORING} out lse {{}} errors scale out_scale soft_cap block window requests {{}}"
 FEW_ROWS = 16
+DIRECT_BLOCKS = 3  # to an SM, of the general kernel with no planner
 TEAM_ROWS = 64  # of one warpgroup of the Hopper kernel
 
 
@@ -173,11 +174,7 @@ def planned(
         f"{_KERNELS}.general.merge:merge_splits",
         layer.card.arch,
         arguments(layer, "plan partials out lse"),
-        dict(
-            GROUP=group,
-            FEW_ROWS=min(512 // next_power_of_2(layer.v_size), rows // 4, 16),
-            IS_LATENT=int(layer.rope_size is not None),
-        ),
+        dict(GROUP=group, FEW_ROWS=min(512 // next_power_of_2(layer.v_size), rows // 4, 16)),
         dict(maxnreg=168),  # left to itself, the assembler spills to fit more blocks
     )
     return Planned(plan, attend, merge, rows, group, blocks_per_sm * layer.card.sm_count)
@@ -200,6 +197,20 @@ def general(layer: Layer, few_rows: bool) -> Planned:
         dict(num_warps=8 if rows * widest > 8192 else 4, num_stages=stages, maxnreg=168 if is_small else 255),
     )
     return planned(layer, attend, rows, layer.group, keys, 3 if is_small else 2)
+
+
+@functools.cache
+def general_direct(layer: Layer) -> Spec | None:
+    """For the layers that are light enough for `DIRECT_BLOCKS`."""
+    if max(layer.qk_size, layer.v_size) > 128 or layer.kv.itemsize == 1 or layer.mask_rank:
+        return None
+    return Spec(
+        f"{_KERNELS}.general.direct:attend_directly",
+        layer.card.arch,
+        arguments(layer, _HOPPER.format("q_indptr", "")),
+        dict(GROUP=layer.group, FANOUT=layer.full_group // layer.group, ROWS=layer.max_rows, KEYS=64),
+        dict(num_warps=4, num_stages=1, maxnreg=512 // DIRECT_BLOCKS // 8 * 8),
+    )
 
 
 @functools.cache
