@@ -287,7 +287,7 @@ def ways(monkeypatch):
 def test_small_batches_spread_over_the_card_with_no_planner(requests, keys, heads, ways):
     for form, queries in ("csr", None), ("lens", 1), ("table", None), ("slots", None):
         hopper, _, kernels = ways(meta_call(form, requests, queries, keys, heads))
-        assert kernels == ["LatentAttention", "merge_splits"]
+        assert kernels == ["LatentAttention", "MergeLatent"]
         assert hopper.grid[0] == math.prod(hopper.partials_shape[:2]) == 132
 
 
@@ -303,7 +303,16 @@ def test_small_batches_spread_over_the_card_with_no_planner(requests, keys, head
 )
 def test_slots_are_not_split_when_they_fill_their_waves(form, requests, heads, is_split, ways):
     kernels = ways(meta_call(form, requests, None, 2048, heads))[2]
-    assert kernels == ["plan_pieces", "LatentAttention", *["merge_splits"] * is_split]
+    assert kernels[kernels.index("LatentAttention") + 1 :] == ["MergeLatent"] * is_split
+
+
+@pytest.mark.parametrize(
+    ("requests", "heads", "is_planned"),
+    [(32, 16, False), (66, 16, False), (67, 16, True), (33, 128, False), (34, 128, True)],
+)
+def test_long_requests_need_no_planner_while_each_can_be_halved(requests, heads, is_planned, ways):
+    for form, queries in ("table", None), ("lens", 1):
+        assert ("plan_pieces" in ways(meta_call(form, requests, queries, 4096, heads))[2]) == is_planned
 
 
 def test_scratch_stays_under_128_mb(ways):

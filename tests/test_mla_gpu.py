@@ -77,9 +77,33 @@ def test_several_queries_for_each_request(config, queries):
     LatentCase(config, queries, [4000, 3, 0, 517, queries], CUDA).check(causal=True)
 
 
-@pytest.mark.parametrize("requests", [31, 32])
+@pytest.mark.parametrize("requests", [31, 32, 33, 65, 66, 67])
 def test_the_most_requests_that_need_no_planner(requests):
     LatentCase(PREFILL, 1, [9000, *range(requests - 1)], CUDA, padding=3).check(causal=True)
+
+
+@pytest.mark.parametrize("requests", [47, 94, 95, 96])
+def test_lanes_that_describe_several_requests(requests):
+    """Some have no queries, and some two tiles of them."""
+    q_lens, kv_lens = ([0, 5, 1, 0, 0, 1, 2] * 14)[:requests], random_lengths(random.Random(requests), requests, 900)
+    LatentCase(PREFILL, q_lens, kv_lens, CUDA, padding=1).check(causal=True)
+    LatentCase(SMALL_DECODE, 1, [length % 900 for length in kv_lens], CUDA).check()
+
+
+@pytest.mark.parametrize("requests", [1, 2, 3, 5, 9, 17])
+@pytest.mark.parametrize("config", [DECODE, WIDE_DECODE, SMALL_DECODE], ids=str)
+def test_every_way_in_which_the_merge_shares_out_parts(config, requests):
+    LatentCase(config, 1, [9000 // requests + 7 * turn for turn in range(requests)], CUDA).check()
+
+
+@pytest.mark.parametrize("config", [DECODE, FP8_DRAFTS], ids=str)
+def test_maxima_that_keep_moving(config):
+    """Tiles are taken last to first, and each one's scores top those before by more than the softmax lets pass."""
+    case = LatentCase(config, config.queries, [700] * 140, CUDA)
+    case.q.abs_()
+    ramp = torch.linspace(8, 0, 700, device=CUDA).repeat(140)[:, None, None]
+    case.store(case.keys.float() + ramp)
+    case.check()
 
 
 @pytest.mark.parametrize("config", [DECODE, SMALL_DECODE, FP8_DRAFTS, SMALL_PAGES, SPARSE], ids=str)

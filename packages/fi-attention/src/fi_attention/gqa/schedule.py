@@ -102,7 +102,8 @@ def size_pieces(
 
     # About one wave of pieces needs no planner if they are short, or so finely cut that few workers stay idle.
     # Short tiles wait for memory, which some idle workers do not slow.
-    is_small, parts = 0 < requests < 32 and tiles * heads <= 2 * workers, max(wave // max(likely, 1), 1)
+    is_small = 0 < requests < kernels.direct_requests and tiles * heads <= 2 * workers
+    parts = max(wave // max(likely, 1), 1)
     is_fine = parts >= (2 if kernels.rows == specs.TEAM_ROWS else 4)
     is_quick = is_whole and (likely <= wave or tokens >= 3 * tile_tokens * requests)
     if is_hopper and is_small and (is_fine or is_quick or (keys <= 1024 * parts and not is_whole)):

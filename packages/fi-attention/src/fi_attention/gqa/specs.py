@@ -102,6 +102,7 @@ class Planned(NamedTuple):
     rows: int
     group: int
     workers: int  # blocks of the attention kernel that run at once
+    direct_requests: int = 32  # that a Hopper block can describe with no planner, the padding included
 
 
 def largest_divisor(number: int, limit: int) -> int:

@@ -56,7 +56,8 @@ def latent_attention(
     tables, tensors = (kv_indptr, table, last_page_len, kv_lens), (sinks, device_scale, device_out_scale, out, lse)
 
     # The Hopper kernel scales scores after taking their maximum.
-    ways = (hopper, general) if hopper and scale > 1e-30 and gpu.has(hopper.kernels.attend) else (general,)
+    is_built = hopper and scale > 1e-30 and gpu.has(hopper.kernels.attend) and gpu.has(hopper.kernels.merge)
+    ways = (hopper, general) if hopper and is_built else (general,)
     for kernels, grid, plan_shape, partials_shape, section in ways:
         plan, partials = q.new_empty(plan_shape, dtype=torch.int32), q.new_empty(partials_shape, dtype=torch.float32)
         splits, heads, _, _ = partials_shape
@@ -77,5 +78,6 @@ def latent_attention(
             del plan, partials  # or both ways' scratch would be held at once
             continue
         if splits > 1:
-            gpu.launch(kernels.merge, (3 * gpu.card.sm_count, 1, 1), plan, partials, out, lse)
+            blocks = gpu.card.sm_count * (3 if kernels is general.kernels else 1)
+            gpu.launch(kernels.merge, (blocks, 1, 1), plan, partials, out, lse)
         return

@@ -25,8 +25,19 @@ def _pieces(layer: Layer, kernels: Planned, requests: int, tokens: int, keys: in
     pieces = size_pieces(layer, kernels, heads, requests, tokens, keys, _NEVER_SPLIT_KEYS)
     # The merge lays out its jobs by the rows that a partial result may have.
     slots, _, rows, width = pieces.partials_shape
+    width = specs.packed_width(layer) if kernels.attend.compiler == "cute" else width
     most_queries = tokens if layer.q_indptr else tokens // max(requests, 1)
     return pieces._replace(partials_shape=(slots, heads, min(rows, most_queries * kernels.group), width))
+
+
+def _hopper(layer: Layer, requests: int, tokens: int, keys: int) -> Pieces | None:
+    """Three requests for each lane take longer to describe than one, but much less than a planner."""
+    usual, wide = specs.hopper(layer, 1), specs.hopper(layer, 3)
+    if usual is None or wide is None:
+        return None
+    if requests >= usual.direct_requests and not (pieces := _pieces(layer, wide, requests, tokens, keys)).section:
+        return pieces
+    return _pieces(layer, usual, requests, tokens, keys)
 
 
 @functools.lru_cache(4096)  # spares every layer after the first this arithmetic
@@ -38,6 +49,6 @@ def schedule(
     layer = Layer(card, size, size, heads, page_size, *kinds)._replace(rope_size=rope_size)
     refuse_fp32(layer)
     sizes = requests, tokens, entries if layer.has_slots else entries * page_size
-    hopper = specs.hopper(layer) if pages else None  # the copy engine needs a cache that exists
+    hopper = _hopper(layer, *sizes) if pages else None  # the copy engine needs a cache that exists
     few_rows = layer.has_slots or tokens * heads <= FEW_ROWS * requests
-    return hopper and _pieces(layer, hopper, *sizes), _pieces(layer, general(layer, few_rows), *sizes)
+    return hopper, _pieces(layer, general(layer, few_rows), *sizes)

@@ -1,8 +1,8 @@
 """Hopper's latent attention kernel. It takes its pieces as the prefill kernel does, and reads each tile of keys once.
 
-One warpgroup loads (`load`). One keeps 64 rows of queries in its registers, and turns each tile into weights
-(`scores`). Two hold half of the result each, and multiply the weights by the same tile (`values`). With no queries in
-it, nearly all of shared memory is one ring of tiles. A piece's queries pass through that ring too.
+One warpgroup loads (`load`). One holds 64 rows of queries (`queries`), and turns each tile into weights (`scores`).
+Two hold half of the result each, and multiply the weights by the same tile (`values`). As most of the queries are in
+registers, most of shared memory is one ring of tiles. A piece's queries pass through that ring too.
 """
 
 from typing import Any, NamedTuple
@@ -11,12 +11,13 @@ import cutlass
 from cutlass import Float32, Int32, Int64, Uint8, cute
 from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental.cuda.tensor_map import TensorMap
+from cutlass.experimental.primitives import prefetch_tensormap
 from cutlass.memory import SmemAllocator
 
 from fi_attention.gqa.kernels.cute_rows import product_dtype
 from fi_attention.gqa.kernels.hopper.direct import Direct
 from fi_attention.gqa.kernels.hopper.feed import Feed
-from fi_attention.gqa.kernels.hopper.mailbox import make_mailbox
+from fi_attention.gqa.kernels.hopper.mailbox import SLOTS, make_mailbox
 from fi_attention.gqa.kernels.work import Keys, Rule, Scoring
 from fi_attention.mla.kernels.load import TileLoad, box_rows
 from fi_attention.mla.kernels.scores import Scores
@@ -26,14 +27,15 @@ from fi_core.kernels.cute_parts import BOX_COLUMNS, in_units, make_ring, row_map
 # All that the SM has. The operands of a wgmma cannot use 26 of a thread's.
 LOAD_REGISTERS, SCORE_REGISTERS, VALUE_REGISTERS = 40, 152, 160
 HELD_COLUMNS = 384  # of the queries, in the registers that the scores leave
+DRAFT_TOKENS = 8  # with no more queries in a request, its keys are read at one time only
 
 
 class Shared(NamedTuple):
-    tiles: Any  # (key, column, stage): the latent part, then 64 columns for the rope part
-    weights: Any  # (row, key, stage): they take the rope part's place, once it has been used
+    tiles: Any  # (key, column, stage): the latent part, then the rope part
+    weights: Any  # (row, key, stage)
     q_rest: Any  # the columns that are not held
     decays: Any  # (row, stage): by which the sums shrink before that tile
-    factors: Any  # (row, stage): which finish them after a piece's last tile
+    factors: Any  # (row, slot of the mailbox): which finish that piece's sums
     filled: Any  # (byte, stage): a bit for each key that is not padding
     mail: Any
     ring: Any
@@ -46,10 +48,10 @@ class Shared(NamedTuple):
 class LatentAttention:
     rows = 64
 
-    def __init__(self, group, alignment, keys, stages, tma=1, holds=1, prefetch=0, lag=2, least_keys=64):
+    def __init__(self, group, alignment, keys, stages, requests_per_lane):
         self.group, self.alignment, self.keys, self.stages = group, alignment, keys, stages
-        self.query_steps, self.least_tiles = self.rows // keys, least_keys // keys
-        self.tma, self.holds, self.prefetch, self.lag = tma, holds, prefetch, lag
+        self.requests_per_lane, self.query_steps = requests_per_lane, self.rows // keys
+        self.least_tiles = 2  # of a part of a split
 
     @cute.jit
     def __call__(
@@ -66,29 +68,24 @@ class LatentAttention:
             section,
         ).launch(grid=(blocks, 1, 1), block=(512, 1, 1), min_blocks_per_mp=1, stream=stream, use_pdl=True)  # fmt: skip
 
-    def allocate(self, dtype, size):
+    def allocate(self, dtype, width):
         allocator = SmemAllocator()
 
         def swizzled(*shape):
             kind = getattr(warpgroup.SmemLayoutAtomKind, f"K_SW{2 * min(shape[1], BOX_COLUMNS)}")
-            return cute.tile_to_shape(warpgroup.make_smem_layout_atom(kind, dtype), shape, tuple(range(len(shape))))
-
-        def allocate(layout):
+            layout = cute.tile_to_shape(warpgroup.make_smem_layout_atom(kind, dtype), shape, tuple(range(len(shape))))
             return allocator.allocate_tensor(dtype, layout.outer, 1024, layout.inner)
 
-        def notes(dtype, count):
-            return allocator.allocate_tensor(dtype, cute.make_layout((count, self.stages)), 4)
+        def notes(dtype, *shape):
+            return allocator.allocate_tensor(dtype, cute.make_layout(shape), 4)
 
-        tiles, weights = allocate(swizzled(self.keys, size + BOX_COLUMNS, self.stages)), swizzled(self.rows, self.keys)
-        stages = cute.make_layout(self.stages, stride=self.keys * (size + BOX_COLUMNS))
-        rope_part = cute.recast_ptr(tiles.iterator + self.keys * size, weights.inner)
         return Shared(
-            tiles=tiles,
-            weights=cute.make_tensor(rope_part, cute.append(weights.outer, stages)),
-            q_rest=allocate(swizzled(self.rows, max(size - HELD_COLUMNS, 0) + BOX_COLUMNS)),
-            decays=notes(Float32, self.rows),
-            factors=notes(Float32, self.rows),
-            filled=notes(Uint8, self.keys // 8),
+            tiles=swizzled(self.keys, width, self.stages),
+            weights=swizzled(self.rows, self.keys, self.stages),
+            q_rest=swizzled(self.rows, max(width - HELD_COLUMNS, BOX_COLUMNS)),
+            decays=notes(Float32, self.rows, self.stages),
+            factors=notes(Float32, self.rows, SLOTS),
+            filled=notes(Uint8, self.keys // 8, self.stages),
             mail=make_mailbox(allocator),
             ring=make_ring(allocator, self.stages),
             weighed=make_ring(allocator, self.stages),
@@ -102,12 +99,14 @@ class LatentAttention:
         """A `section` of 0 says that no planner has run."""
         heads, is_direct = q.shape[1] // self.group, section == 0
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        shared = self.allocate(product_dtype(keys.k), q.shape[2])
+        shared = self.allocate(product_dtype(keys.k), sum(part.shape[2] for part in (q, q_rope) if part is not None))
         if cute.arch.thread_idx()[0] == 0:
             shared.mail.ring.initialise(1, 1)
             shared.ring.initialise(4, 8)
             shared.weighed.initialise(4, 1)
             cute.arch.mbarrier_init_fence()
+            prefetch_tensormap(k_map.get_ptr())
+            prefetch_tensormap(rope_map.get_ptr())
         cute.arch.sync_threads()
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
@@ -116,9 +115,11 @@ class LatentAttention:
             direct = Direct(self, q, q_indptr, keys, rule, requests)
             head = direct.write_piece(shared.mail.slot(0), plan, heads, partials.shape[0])
 
+        is_decode = q.shape[0] <= DRAFT_TOKENS * requests
+        inputs = (q, q_rope), keys, k_rope, (k_map, rope_map), is_decode
         if warp < 4:
             cute.arch.setmaxregister_decrease(LOAD_REGISTERS)
-            load = TileLoad(self, shared, warp, (q, q_rope), keys, k_rope, (k_map, rope_map))
+            load = TileLoad(self, shared, warp, *inputs)
             if warp == 0:
                 Feed(shared.mail, load).lead(plan, heads, section, is_direct, head)
             else:
@@ -126,7 +127,8 @@ class LatentAttention:
             cute.arch.inline_ptx("cp.async.wait_all;")
         elif warp < 8:
             cute.arch.setmaxregister_increase(SCORE_REGISTERS)
-            Scores(self, shared, warp - 4, q, q_rope is not None, keys, rule, scoring, rope_scale, lse, partials).run()
+            TileLoad(self, shared, warp - 4, *inputs).copy_first_queries()
+            Scores(self, shared, warp - 4, q, keys, rule, scoring, rope_scale, lse, partials).run()
         else:
             cute.arch.setmaxregister_increase(VALUE_REGISTERS)
             Values(self, shared, warp - 8, out, partials).run()

@@ -1,7 +1,7 @@
-"""How each of four warps brings its quarter of a tile's rows into shared memory.
+"""How each of four warps brings its quarter of a tile into shared memory: of its rows, or by boxes of its columns.
 
-Lane `i` finds the latent part of row `i`, and lane `16 + i` its rope part. Rows that do not exist arrive as zeros:
-their slots may hold NaN, which a weight of zero would not remove.
+Lane `i` finds the latent part of row or box `i`, and lane `16 + i` its rope part. Keys that do not exist arrive as
+zeros: their slots may hold NaN, which a weight of zero would not remove.
 """
 
 import math
@@ -11,7 +11,7 @@ from cutlass import Int32, Int64, Uint8, Uint32, const_expr, cute
 
 from fi_attention.gqa.kernels.cute_keys import has_slots, is_bad_page, read_page
 from fi_attention.gqa.kernels.cute_rows import place_of
-from fi_attention.gqa.kernels.hopper.mailbox import FAILED, tile_count
+from fi_attention.gqa.kernels.hopper.mailbox import FAILED, NO_MORE_WORK, tile_count
 from fi_attention.gqa.kernels.hopper.widen import chunk_of, own_chunks, store_widened
 from fi_core.kernels.cute_parts import (
     BOX_COLUMNS,
@@ -23,30 +23,30 @@ from fi_core.kernels.cute_parts import (
     in_units,
     load_box,
     load_shared,
-    prefetch_row,
+    read_once_policy,
     report,
     row_coordinates,
 )
 
 ROPE_LANES = 16
+FP8_LAG = 2  # tiles between a copy and its widening
 
 
 def box_rows(config, cache):
     """The keys in one copy, which must not cross a page. 1 where the copy engine cannot serve: it needs 8."""
     rows = math.gcd(config.alignment, config.keys)
-    return rows if rows >= 8 and cache.element_type.width == 16 and config.tma else 1
+    return rows if rows >= 8 and cache.element_type.width == 16 else 1
 
 
 class TileLoad:
-    def __init__(self, config, shared, warp, queries, keys, k_rope, descriptors):
+    def __init__(self, config, shared, warp, queries, keys, k_rope, descriptors, is_decode):
         self.config, self.shared, self.keys, self.descriptors = config, shared, keys, descriptors
-        self.queries, self.cache = (
-            [part for part in parts if part is not None] for parts in (queries, (keys.k, k_rope))
-        )
-        self.own_rows, self.box, self.lane = config.keys // 4, box_rows(config, keys.k), cute.arch.lane_idx()
-        self.first_row = warp * self.own_rows
+        self.warp, self.lane, self.is_decode = warp, cute.arch.lane_idx(), is_decode
+        self.queries = [part for part in queries if part is not None]
+        self.cache = [part for part in (keys.k, k_rope) if part is not None]
+        self.own_rows, self.box = config.keys // 4, box_rows(config, keys.k)
+        self.first_row, self.boxes = warp * self.own_rows, config.keys // self.box
         self.row = self.first_row + (self.lane & self.own_rows - 1)
-        self.warp, self.boxes = warp, config.keys // self.box
         self.own_key = self.row if self.box == 1 else (self.lane & self.boxes - 1) * self.box
         # The part and the first column of each block of 64.
         self.blocks = [(i, c) for i, part in enumerate(self.cache) for c in range(0, part.shape[-1], BOX_COLUMNS)]
@@ -54,12 +54,12 @@ class TileLoad:
     @cute.jit
     def copy_piece(self, turn, head, step):
         """Tiles go last to first, as in the prefill kernel. Page ids are read one tile ahead."""
-        keys, is_fp8 = self.config.keys, self.keys.k.element_type.width == 8
-        count, lag = tile_count(self.shared.mail.piece(turn), keys), self.config.lag * is_fp8
-        key = self.shared.mail.piece(turn).key_first + (count - 1) * keys + self.own_key
+        piece, keys, dtype = self.shared.mail.piece(turn), self.config.keys, self.keys.k.element_type
+        count, lag = tile_count(piece, keys), FP8_LAG * (dtype.width == 8)
+        key = piece.key_first + (count - 1) * keys + self.own_key
         page = self.read_page(turn, key)
-        for part in cutlass.range(self.config.query_steps, unroll=1):
-            self.copy_queries(turn, head, part * keys + self.row, step + part)
+        if turn > 0:
+            self.copy_queries(turn, head, step)
         step += self.config.query_steps
         for current in cutlass.range(step, step + count + lag, unroll=1):
             if current < step + count:
@@ -67,11 +67,11 @@ class TileLoad:
                 key -= keys
                 page = self.read_page(turn, key)
                 self.copy_keys(offset, rows, current)
-            if const_expr(is_fp8):
+            if const_expr(dtype.width == 8):
                 cute.arch.cp_async_commit_group()
                 cute.arch.cp_async_wait_group(lag)
                 if current >= step + lag:
-                    self.widen(self.keys.k.element_type, current - lag)
+                    self.widen(dtype, current - lag)
         return step + count
 
     def own(self, values):
@@ -85,14 +85,37 @@ class TileLoad:
     def address_of(self, parts, offset):
         return self.own([part.iterator.toint() for part in parts]) + 16 * offset
 
-    def copy_queries(self, turn, head, row, step):
-        piece, group, dtype = self.shared.mail.piece(turn), self.config.group, self.queries[0].element_type
-        offset = self.offset_of(self.queries, *place_of(row, piece.q_first, head, group))
+    @cute.jit
+    def copy_first_queries(self):
+        """For the scoring warps, which have nothing else to do yet, so that the first keys start sooner."""
+        head = self.shared.mail.wait_for_head(Int32(0))
+        if head != NO_MORE_WORK:
+            self.copy_queries(Int32(0), head, Int32(0))
+
+    @cute.jit
+    def copy_queries(self, turn, head, first_step):
+        """Each 16 rows that lie wholly past the piece's are left out."""
+        group, dtype = self.config.group, self.queries[0].element_type
+        for part in cutlass.range(self.config.query_steps, unroll=1):
+            row, step = part * self.config.keys + self.row, first_step + part
+            self.wait_for_room(step)
+            piece = self.shared.mail.piece(turn)
+            if cute.arch.vote_any_sync(row & -16 < piece.q_count * group):
+                offset = self.offset_of(self.queries, *place_of(row, piece.q_first, head, group))
+                self.gather(dtype, self.address_of(self.queries, offset), Int32(row < piece.q_count * group), step)
+                if const_expr(dtype.width == 8):
+                    cute.arch.inline_ptx("cp.async.wait_all;")
+                    self.widen(dtype, step)
+            else:
+                arrive(self.shared.ring.full(step), self.lane == 0)
+
+    def split_slot(self, slot):
+        """Unsigned division is quicker. It sends padding to a page that does not exist."""
+        unsigned, page_size = Uint32(slot) if type(slot).width == 32 else cutlass.Uint64(slot), self.keys.k.shape[1]
+        return type(slot)(unsigned // page_size), Int32(unsigned % page_size)
+
+    def wait_for_room(self, step):
         self.shared.ring.wait_empty(step)
-        self.gather(dtype, self.address_of(self.queries, offset), Int32(row < piece.q_count * group), step)
-        if dtype.width == 8:
-            cute.arch.inline_ptx("cp.async.wait_all;")
-            self.widen(dtype, step)
 
     @cute.jit
     def read_page(self, turn, key):
@@ -109,7 +132,7 @@ class TileLoad:
         if const_expr(has_slots(self.keys)):
             rows, is_bad = Int32(page >= 0), (page < -1) | (page >= Int64(pages) * page_size)
             report(self.keys.errors, "slots", is_bad)
-            page, key = page // page_size, page % page_size
+            page, key = self.split_slot(page)
         else:
             is_bad = is_bad_page(self.keys, page, rows > 0)
         slot = self.shared.mail.slot(turn)
@@ -118,10 +141,6 @@ class TileLoad:
         return (self.offset_of(self.cache, page, Uint32(key) % page_size) if rows > 0 else Int64(0)), rows
 
     def copy_keys(self, offset, rows, step):
-        if self.config.prefetch:
-            address, width = self.address_of(self.cache, offset), self.keys.k.element_type.width // 8
-            prefetch_row(address, 1, rows > 0)
-            prefetch_row(address + 128, self.keys.k.shape[2] * width - 128, (rows > 0) & (self.lane < ROPE_LANES))
         cute.arch.sync_warp()
         self.shared.ring.wait_empty(step)
         if has_slots(self.keys):
@@ -148,19 +167,18 @@ class TileLoad:
             arrive_after_copies(self.shared.ring.full(step))
 
     def widen(self, dtype, step):
+        """A fence here would wait for the copies of later tiles, so the scoring warps have it."""
+        own = own_chunks(self.shared.tile(step), self.first_row + (computed_here(self.lane) >> 2))
         offsets = [block * self.config.keys * ROW_BYTES for block in range(len(self.blocks))]
-        for row in range(0, self.own_rows, 8):
-            own = own_chunks(self.shared.tile(step), self.first_row + row + (computed_here(self.lane) >> 2))
-            for first in range(0, len(offsets), 3):
-                for offset, words in [(offset, load_shared(own[0] + offset)) for offset in offsets[first : first + 3]]:
-                    store_widened(dtype, own, offset, words)
-        cute.arch.fence_view_async_shared()
+        for first in range(0, len(offsets), 3):
+            for offset, words in [(offset, load_shared(own[0] + offset)) for offset in offsets[first : first + 3]]:
+                store_widened(dtype, own, offset, words)
         cute.arch.sync_warp()
         arrive(self.shared.ring.full(step), self.lane == 0)
 
     @cute.jit
     def copy_boxes(self, offset, rows, step):
-        full = self.shared.ring.full(step)
+        full, policy = self.shared.ring.full(step), read_once_policy(self.is_decode)
         coordinates = row_coordinates(offset, self.own([in_units(part)[1] for part in self.cache]), rows, self.box)
         blocks, takes_rope = self.keys.k.shape[2] // BOX_COLUMNS // 4, (self.warp == 3) & (len(self.cache) == 2)
         with cute.arch.elect_one():
@@ -171,8 +189,7 @@ class TileLoad:
             with cute.arch.elect_one():
                 for block in cutlass.range_constexpr(blocks):
                     column = cute.assume((self.warp * blocks + block) * BOX_COLUMNS, BOX_COLUMNS)
-                    load_box(self.descriptors[0], (column, *places[0]), first + column * self.config.keys, full)
+                    load_box(self.descriptors[0], (column, *places[0]), first + column * self.config.keys, full, policy)
                 if takes_rope:
-                    load_box(
-                        self.descriptors[1], (0, *places[1]), first + self.keys.k.shape[2] * self.config.keys, full
-                    )
+                    target = first + self.keys.k.shape[2] * self.config.keys
+                    load_box(self.descriptors[1], (0, *places[1]), target, full, policy)

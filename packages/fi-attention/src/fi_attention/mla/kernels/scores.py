@@ -1,217 +1,163 @@
-"""The warpgroup that multiplies queries by keys, and hands the weights on through shared memory."""
+"""The warpgroup that multiplies queries by keys, and hands the weights on through shared memory.
 
-import math
+A tile's weights are made between the instructions of the next tile's product, and handed on past its middle. Their own
+product then keeps the tensor cores busy while this warpgroup looks at the new scores.
+"""
 
 import cutlass
-from cutlass import Float32, Int32, Uint32, const_expr, cute
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
-from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
+from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
+from cutlass.cute.nvgpu import warpgroup
 
 from fi_attention.gqa.kernels.cute_keys import has_slots
-from fi_attention.gqa.kernels.cute_rows import fp16_factors, place_of, scaled_to_fp16
+from fi_attention.gqa.kernels.cute_rows import place_of
 from fi_attention.gqa.kernels.hopper.mailbox import NO_MORE_WORK, tile_count
-from fi_attention.gqa.kernels.hopper.softmax import Softmax
-from fi_attention.gqa.kernels.hopper.widen import chunk_of
-from fi_attention.gqa.kernels.work import UNSPLIT
+from fi_attention.gqa.kernels.work import PARTIAL_PADDING, UNSPLIT
 from fi_attention.mla.kernels.load import box_rows
-from fi_core.kernels.cute_parts import (
-    BOX_COLUMNS,
-    ROW_BYTES,
-    arrive,
-    computed_here,
-    load_matrices,
-    pack_pair,
-    start_product,
-    store_matrices,
-)
+from fi_attention.mla.kernels.queries import STEP_COLUMNS, Queries
+from fi_attention.mla.kernels.softmax import SplitSoftmax
+from fi_core.kernels.cute_parts import arrive, computed_here, pack_pair, pick, store_matrices
 
 
-def is_full(ring, step):
+def is_full(barrier, phase):
     text = "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [{$r0}], {$r1}; selp.b32 {$w0}, 1, 0, p; }"
-    operands = [Int32(ring.full(step).toint()), Int32(Uint32(step) // ring.barriers.shape[0]) & 1]
-    return cute.arch.inline_ptx(text, write_only_types=[Int32], read_only_args=operands) != 0
-
-
-def meet():
-    cute.arch.barrier(barrier_id=1, number_of_threads=128)
+    done = cute.arch.inline_ptx(text, write_only_types=[Int32], read_only_args=[Int32(barrier.toint()), phase])
+    return cute.arch.vote_all_sync(done != 0)
 
 
 class Scores:
-    def __init__(self, config, shared, warp, q, has_rope, keys, rule, scoring, rope_scale, lse, partials):
+    def __init__(self, config, shared, warp, q, keys, rule, scoring, rope_scale, lse, partials):
         self.config, self.shared, self.warp, self.lane = config, shared, warp, cute.arch.lane_idx()
-        self.has_rope, self.rope_scale, self.has_slots = has_rope, rope_scale, has_slots(keys)
-        self.dtype, self.size, self.lse, self.partials = shared.tiles.element_type, q.shape[2], lse, partials
-        self.converts_queries = q.element_type.width == 16 and q.element_type is not self.dtype
-        self.first_row, self.width = 16 * warp + (self.lane >> 2), self.size + BOX_COLUMNS * has_rope
-        self.gathered = box_rows(config, keys.k) == 1 and keys.k.element_type.width == 16
-
-        def mma(a_source):
-            modes = OperandMajorMode.K, OperandMajorMode.K
-            return make_trivial_tiled_mma(
-                self.dtype, self.dtype, *modes, Float32, (1, 1, 1), (64, config.keys), a_source
-            )
-
-        def columns(tensor, first, count):
-            start = cute.domain_offset((0, first, *[0] * (cute.rank(tensor) - 2)), tensor).iterator
-            return cute.make_tensor(
-                start,
-                cute.local_tile(
-                    tensor, (cute.size(tensor, [0]), count), (0, 0, *[None] * (cute.rank(tensor) - 2))
-                ).layout,
-            )
-
-        def operands(first, count):
-            """For the columns that are not held."""
-            part, q = self.rest_mma.get_slice(0), columns(shared.q_rest, first - self.held, count)
-            return self.rest_mma.make_fragment_A(part.partition_A(q)), key_operand(self.rest_mma, first, count)
-
-        def key_operand(mma, first, count):
-            return mma.make_fragment_B(mma.get_slice(0).partition_B(columns(shared.tiles, first, count)))
-
-        self.held = cute.size(shared.tiles, [1]) - cute.size(shared.q_rest, [1])
-        self.held_mma, self.rest_mma = mma(warpgroup.OperandSource.RMEM), mma(warpgroup.OperandSource.SMEM)
-        self.q = cute.make_rmem_tensor(((2, 2, 2), 1, self.held // 16), self.dtype)
-        self.products = [(self.rest_mma, *operands(self.size, BOX_COLUMNS))] * has_rope
-        if self.held < self.size:
-            self.products.append((self.rest_mma, *operands(self.held, self.size - self.held)))
-        self.products.append((self.held_mma, self.q, key_operand(self.held_mma, 0, self.held)))
-        self.scores = cute.make_rmem_tensor(self.held_mma.partition_shape_C((64, config.keys)), Float32)
-        self.softmax = Softmax(config, self.scores, self.first_row, rule, scoring, lse is not None)
+        self.size, self.rope_scale, self.lse, self.partials = q.shape[2], rope_scale, lse, partials
+        self.has_slots, self.gathered = has_slots(keys), box_rows(config, keys.k) == 1
+        self.first_row = 16 * warp + (self.lane >> 2)
+        self.queries = Queries(config, shared, warp, q.element_type, self.size)
+        shape = self.queries.held_mma.partition_shape_C((config.rows, config.keys))
+        self.scores = cute.make_rmem_tensor(shape, Float32)
+        self.softmax = SplitSoftmax(config, self.scores, self.first_row, rule, scoring, lse is not None)
 
     @cute.jit
     def run(self):
         mail, keys, turn, step = self.shared.mail, self.config.keys, Int32(0), Int32(0)
         while mail.wait_for_head(turn) != NO_MORE_WORK:
-            self.take_queries(step)
-            step += self.config.query_steps
+            step = self.open_piece(turn, step)
             count = cute.arch.make_warp_uniform(tile_count(mail.piece(turn), keys))
             seen_by_all = cutlass.min(mail.sight(turn).horizon, mail.piece(turn).key_end) - mail.piece(turn).key_first
             plain_tiles = cute.arch.make_warp_uniform(Int32(Uint32(cutlass.max(seen_by_all, 0)) // keys))
+            # Dividing the step anew for each tile would hold up the products.
+            stage, phase = self.shared.ring.stage(step), Int32(Uint32(step) // self.config.stages) & 1
+            last_stage, is_ready = Int32(0), Boolean(False)
             for done in cutlass.range(count, unroll=1):
-                self.multiply(step + done, done > 0)
-                self.weigh(turn, step + done, count - 1 - done, plain_tiles)
-                self.store_weights(step + done)
+                if ~is_ready:
+                    if done > 0:
+                        self.hand_on_weights(last_stage)
+                    self.wait_for_tile(stage, phase)
+                    last_stage = stage  # where the zeros that take their place do no harm
+                wraps = stage == self.config.stages - 1
+                next_stage, phase = pick(wraps, 0, stage + 1), phase ^ Int32(wraps)
+                self.start_scores(stage, last_stage, is_ready)
+                is_ready = self.look_ahead(next_stage, phase)
+                is_plain = self.is_plain(stage, count - done, plain_tiles)
+                warpgroup.wait_group(0)
+                if ~(self.is_steady() & is_plain):
+                    self.adjust(turn, stage, count - 1 - done)
+                self.keep_exponents()
+                last_stage, stage = stage, next_stage
             step += count
-            self.close(turn, step - 1)
+            self.close(turn, last_stage)
             turn += 1
 
-    def hand_on(self, step, applies=True):
-        arrive(self.shared.weighed.full(step), (self.lane == 0) & applies)
+    def hand_on(self, stage, applies=True):
+        arrive(self.shared.weighed.barriers.iterator + stage, (self.lane == 0) & applies)
 
-    def address(self, tile, rows, column):
-        """This lane's, for moving the warp's 16 rows of 16 columns in a tile of `rows`."""
-        row, chunk = 16 * self.warp + (self.lane & 15) & rows - 1, column % BOX_COLUMNS // 8 + (self.lane >> 4)
-        return chunk_of(tile, row, chunk) + column // BOX_COLUMNS * rows * ROW_BYTES
+    def hand_on_weights(self, stage):
+        self.store_weights(stage)
+        self.hand_on(stage)
+        self.softmax.forget()
 
-    def convert_queries(self, tile):
-        """To fp16, in place. A lane's even words are of its first row, and its odd ones of its second."""
-        factors = []
-        for row in range(2):
-            loads = (load_matrices(self.address(tile, self.config.keys, column)) for column in range(0, self.width, 16))
-            up, down = fp16_factors(word for words in loads for word in words[row::2])
-            self.softmax.rescale(row, down)
-            factors.append(up)
-        self.scale_queries(tile, tuple(factors))
+    def open_piece(self, turn, step):
+        self.queries.take(step, self.shared.mail.piece(turn).q_count * self.config.group, self.softmax.rescale)
+        for part in range(self.config.query_steps):
+            self.hand_on(self.shared.ring.stage(step + part))
+        self.softmax.open()
+        return step + self.config.query_steps
 
-    @cute.jit
-    def scale_queries(self, tile, factors):
-        for block in cutlass.range(self.width // BOX_COLUMNS, unroll=1):
-            self.scale_block(tile + cute.assume(block * self.config.keys * BOX_COLUMNS, 8 * BOX_COLUMNS), factors)
-
-    def scale_block(self, block, factors):
-        addresses = [self.address(block, self.config.keys, column) for column in range(0, BOX_COLUMNS, 16)]
-        for address, words in [(address, load_matrices(address)) for address in addresses]:
-            store_matrices(address, [scaled_to_fp16(word, factors[index % 2]) for index, word in enumerate(words)])
-
-    def take_queries(self, step):
-        """Out of the ring, into registers as far as those reach."""
-        keys, steps = self.config.keys, range(self.config.query_steps)
-        tile, registers = (
-            self.shared.tile(step + Int32(Uint32(16 * self.warp) // keys)),
-            cute.recast_tensor(self.q, Int32),
-        )
-        for part in steps:
-            self.shared.ring.wait_full(step + part)
-        if self.converts_queries:
-            self.convert_queries(tile)
-            cute.arch.sync_warp()
-        for column in reversed(range(0, self.width, 16)):
-            words = load_matrices(self.address(tile, keys, column))
-            if column < self.held:
-                for index, word in enumerate(words):
-                    registers[column // 4 + index] = word
-            else:
-                store_matrices(self.address(self.shared.q_rest.iterator, self.config.rows, column - self.held), words)
-        cute.arch.fence_view_async_shared()
-        meet()
-        for part in steps:
-            self.hand_on(step + part)
-        self.softmax.peak.fill(-math.inf)
-        self.softmax.total.fill(0.0)
-
-    def multiply(self, step, follows):
-        """If the tile is there, the last one's weights wait, so that their product runs under the next softmax."""
-        ring, stage = self.shared.ring, self.shared.ring.stage(step)
-        is_ready = is_full(ring, step) if self.config.holds else cutlass.Boolean(False)
-        self.hand_on(step - 1, follows & ~is_ready)
-        ring.wait_full(step)
+    def see_tiles(self):
         if self.gathered:
             cute.arch.fence_view_async_shared()  # wgmma sees only the copy engine's writes without it
-        for index, (mma, q, k) in enumerate(self.products):
-            start_product(mma, self.scores, q, k[None, None, None, stage], index > 0)
-            if index == 0 and self.has_rope and self.rope_scale is not None:
-                warpgroup.wait_group(0)
-                self.scores.store(self.scores.load() * self.rope_scale)
-        self.hand_on(step - 1, follows & is_ready)
-        warpgroup.wait_group(0)
 
-    @cute.jit
-    def weigh(self, turn, step, tile, plain_tiles):
-        if const_expr(self.has_slots):
-            words = cute.recast_tensor(self.shared.filled, Int32)
-            visible = words[self.lane & self.config.keys // 32 - 1, self.shared.ring.stage(step)]
-            self.softmax.weigh((visible, visible), False)
-        elif tile < plain_tiles:
-            self.weigh_visible(None)
+    def wait_for_tile(self, stage, phase):
+        cute.arch.mbarrier_wait(self.shared.ring.barriers.iterator + stage, phase)
+        self.see_tiles()
+
+    def look_ahead(self, stage, phase):
+        is_ready = is_full(self.shared.ring.barriers.iterator + stage, phase)
+        self.see_tiles()
+        return is_ready
+
+    def start_scores(self, stage, last_stage, hands_on):
+        steps, done = len(self.queries.steps), 0
+        warpgroup.fence()
+        if self.rope_scale is not None and self.queries.width > self.size:
+            done = (self.queries.width - self.size) // STEP_COLUMNS
+            self.queries.multiply(self.scores, stage, 0, done)
+            warpgroup.commit_group()
+            warpgroup.wait_group(0)
+            self.scores.store(self.scores.load() * self.rope_scale)
+            warpgroup.fence()
+        started, past_half = done + 4, steps * 5 // 9
+        self.queries.multiply(self.scores, stage, done, started)
+        self.store_weights(last_stage)
+        self.queries.multiply(self.scores, stage, started, past_half)
+        self.hand_on(last_stage, hands_on)
+        self.queries.multiply(self.scores, stage, past_half, steps)
+        warpgroup.commit_group()
+
+    def filled(self, stage):
+        return cute.recast_tensor(self.shared.filled, Int32)[0, stage]
+
+    def is_plain(self, stage, tiles_left, plain_tiles):
+        """Whether every row sees every key of the tile."""
+        return cute.arch.vote_all_sync(self.filled(stage) == -1) if self.has_slots else tiles_left <= plain_tiles
+
+    def is_steady(self):
+        return self.softmax.is_steady()
+
+    def keep_exponents(self):
+        self.softmax.keep_exponents()
+
+    def adjust(self, turn, stage, tile):
+        if self.has_slots:
+            visible = [self.filled(stage)] * 2
         else:
-            self.weigh_visible(self.find_visible(turn, tile))
+            visible = self.softmax.find_visible(self.shared.mail.piece(turn), self.shared.mail.sight(turn), tile)
+        self.softmax.adjust(visible)
 
-    def weigh_visible(self, visible):
-        self.softmax.weigh(visible, False)
+    def store_weights(self, stage):
+        weights, row = self.shared.weights, 16 * self.warp + (self.lane & 15)
+        start = Int32(weights.iterator.toint()) + 2 * self.config.keys * (stage * self.config.rows + row)
+        values = self.softmax.weights()
+        for step in range(self.config.keys // STEP_COLUMNS):
+            words = [pack_pair(weights.element_type, *values[8 * step + index :][:2]) for index in range(0, 8, 2)]
+            store_matrices(start + 16 * (2 * step + (self.lane >> 4) ^ row >> 1 & 3), words)  # swizzled by 64 bytes
+        self.note(self.shared.decays[None, stage], self.softmax.decay)
 
-    def find_visible(self, turn, tile):
-        return self.softmax.find_visible(self.shared.mail.piece(turn), self.shared.mail.sight(turn), tile)
-
-    def store_weights(self, step):
-        weights, stage, lane = self.shared.weights, self.shared.ring.stage(step), computed_here(self.lane)
-        row_bytes, row = 2 * self.config.keys, 16 * self.warp + (lane & 15)
-        start = Int32((weights.iterator + weights.layout((0, 0, stage))).toint()) + row * row_bytes
-        swizzle = row * row_bytes >> 7 & row_bytes // 16 - 1
-        meet()  # no warp still reads the rope part
-        for pair in range(self.config.keys // 16):
-            scores = [self.scores[8 * pair + index] for index in range(8)]
-            words = [pack_pair(self.dtype, *scores[index : index + 2]) for index in range(0, 8, 2)]
-            store_matrices(start + 16 * (2 * pair + (lane >> 4) ^ swizzle), words)
-        self.note(self.shared.decays, self.softmax.decay, stage)
-        cute.arch.fence_view_async_shared()
-        cute.arch.sync_warp()
-
-    def note(self, notes, values, stage):
+    def note(self, notes, values):
         for index in range(2):
-            notes[self.first_row + 8 * index, stage] = values[index]
+            notes[self.first_row + 8 * index] = values[index]
+        cute.arch.sync_warp()
 
     @cute.jit
-    def close(self, turn, step):
-        piece, head, group = self.shared.mail.piece(turn), self.shared.mail.head(turn), self.config.group
-        lse, partials = self.lse, self.partials
+    def close(self, turn, stage):
+        mail, group, lse, partials = self.shared.mail, self.config.group, self.lse, self.partials
+        piece, head = mail.piece(turn), mail.head(turn)
+        self.store_weights(stage)
         self.softmax.close(piece, head)
-        self.note(self.shared.factors, self.softmax.factor, self.shared.ring.stage(step))
-        cute.arch.sync_warp()
-        self.hand_on(step)
+        self.note(self.shared.factors[None, mail.ring.stage(turn)], self.softmax.factor)
+        self.hand_on(stage)
         for index in cutlass.range_constexpr(2):
             row, log_sum = computed_here(self.first_row) + 8 * index, self.softmax.log_sum[index]
             if row < piece.q_count * group:
                 if piece.slot != UNSPLIT:
-                    partials[piece.slot, head, row, self.size] = log_sum
+                    partials[piece.slot, head, row, partials.shape[3] - PARTIAL_PADDING] = log_sum
                 elif const_expr(lse is not None):
                     lse[place_of(row, piece.q_first, head, group)] = log_sum

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from fi_attention.gqa.kernels.general.records import finite_or_zero, padded, read_record, store_rows
 from fi_attention.gqa.kernels.work import Header, Merge
-from fi_core.kernels.formats import narrow
 from fi_core.kernels.parts import at, wait_for_inputs
 
 
@@ -33,35 +32,6 @@ def _merge_rows(partials, merge, head, rows, GROUP: tl.constexpr, SIZE: tl.const
 
 
 @triton.jit
-def _run_deep_jobs(plan, partials, out, lse, merges, GROUP: tl.constexpr, COLUMNS: tl.constexpr):
-    """For a few wide rows in very many parts, which threads share out. A job is `COLUMNS` of one row."""
-    SIZE: tl.constexpr = out.shape[2]
-    PARTS: tl.constexpr = 8192 // COLUMNS
-    RUNS: tl.constexpr = SIZE // COLUMNS
-    heads = partials.shape[1]
-    for job in tl.range(tl.program_id(0), partials.shape[2] * merges * heads * RUNS, tl.num_programs(0), num_stages=1):
-        columns, tile = job % RUNS * COLUMNS + tl.arange(0, COLUMNS), job // RUNS
-        head, row = tile % heads, tile // (heads * merges)
-        merge = Merge(*read_record(plan, plan.shape[0] - 1 - tile // heads % merges, 4))
-        if row < merge.q_count * GROUP:
-            peak, total, values = -float("inf"), 0.0, tl.zeros((COLUMNS,), tl.float32)
-            for first in tl.range(0, merge.parts, PARTS, num_stages=1):
-                part = first + tl.arange(0, PARTS)
-                partial = at(partials, (merge.first_slot + part, head, row))
-                log_sums = tl.load(partial + SIZE, part < merge.parts, -float("inf"))
-                loaded = tl.load(partial[:, None] + columns[None, :], (part < merge.parts)[:, None], 0.0)
-                new_peak = tl.maximum(peak, tl.max(log_sums))
-                shift = finite_or_zero(new_peak)
-                weights, decay = tl.exp2(log_sums - shift), tl.exp2(peak - shift)
-                values = values * decay + tl.sum(loaded * weights[:, None], 0)
-                peak, total = new_peak, total * decay + tl.sum(weights)
-            place = merge.q_first + row // GROUP, head * GROUP + row % GROUP
-            tl.store(at(out, place + (columns,)), narrow(values * (1 / tl.where(total == 0, 1.0, total)), out))
-            if lse is not None:
-                tl.store(at(lse, place), peak + tl.log2(total), job % RUNS == 0)
-
-
-@triton.jit
 def _run_jobs(plan, partials, out, lse, merges, GROUP: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr):
     """Blocks take turns at jobs: `ROWS` rows of one merge, for one head."""
     heads, row_blocks = partials.shape[1], tl.cdiv(partials.shape[2], ROWS)
@@ -75,17 +45,10 @@ def _run_jobs(plan, partials, out, lse, merges, GROUP: tl.constexpr, ROWS: tl.co
 
 
 @triton.jit
-def merge_splits(plan, partials, out, lse, GROUP: tl.constexpr, FEW_ROWS: tl.constexpr, IS_LATENT: tl.constexpr):
+def merge_splits(plan, partials, out, lse, GROUP: tl.constexpr, FEW_ROWS: tl.constexpr):
     """Few merges come in many parts, and many in few."""
     wait_for_inputs()
     merges = Header(*read_record(plan, 0, 6)).merges
-    if IS_LATENT:
-        if merges * partials.shape[1] <= 1:
-            _run_deep_jobs(plan, partials, out, lse, merges, GROUP, 64)
-            return
-        if merges * partials.shape[1] <= 4:
-            _run_deep_jobs(plan, partials, out, lse, merges, GROUP, 128)
-            return
     if merges * partials.shape[1] * partials.shape[2] <= 2 * FEW_ROWS * tl.num_programs(0):
         _run_jobs(plan, partials, out, lse, merges, GROUP, FEW_ROWS, 16)
     else:

@@ -1,7 +1,12 @@
 """How a block finds its one piece of a small batch without the planner, whose launch would take as long as the work.
 
-Each lane describes a request, and the next one owns the padding rows. Long tiles are cut as finely as the slots allow.
+Each lane describes one or a few requests, and one more request owns the padding rows. Long tiles are cut as finely as
+the slots allow.
 """
+
+import functools
+import operator
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Uint32, cute
@@ -10,7 +15,46 @@ from fi_attention.gqa.kernels.cute_keys import find_request
 from fi_attention.gqa.kernels.cute_sight import find_bits, horizon_of, sight_of
 from fi_attention.gqa.kernels.hopper.mailbox import NO_MORE_WORK
 from fi_attention.gqa.kernels.work import UNSPLIT, Merge, Piece
-from fi_core.kernels.cute_parts import ceil_div, compute, count_lanes, pick, report, running_sum
+from fi_core.kernels.cute_parts import ceil_div, compute, count_lanes, divide, pick, report, running_sum
+
+
+class Described(NamedTuple):
+    q_first: Any
+    q_len: Any
+    tiles: Any
+    real: Any  # not the padding
+    found: Any
+    bits: Any
+
+
+def dot(a, b):
+    return functools.reduce(operator.add, map(operator.mul, a, b))
+
+
+def parts_within(lengths, limit):
+    inverse = cute.arch.rcp_approx(cute.math.ceil(limit - 0.01))
+    return tuple(Int32((length - 0.5) * inverse) + 1 for length in lengths)
+
+
+def count_of(tiles, parts):
+    """Of a request's pieces, and from bit 16 on of its merges."""
+    return tiles * parts + (pick(parts > 1, tiles, 0) << 16)
+
+
+def either(condition, if_true, if_false):
+    if not isinstance(if_true, tuple):
+        return type(if_true)(cutlass.select_(condition, if_true, if_false))
+    fields = [either(condition, *pair) for pair in zip(if_true, if_false, strict=True)]
+    return if_true._make(fields) if hasattr(if_true, "_make") else tuple(fields)
+
+
+def find_owner(described, parts, counts, start, index):
+    """The lane's request that has piece `index`, with its parts and the count before it."""
+    owner = described[0], parts[0], start
+    for own in range(1, len(described)):
+        start += counts[own - 1]
+        owner = either(start & 0xFFFF <= index, (described[own], parts[own], start), owner)
+    return owner
 
 
 def write_record(words, record):
@@ -23,40 +67,50 @@ class Direct:
         self.config, self.q_indptr, self.keys, self.rule, self.requests = config, q_indptr, keys, rule, requests
         self.tokens, self.tile_tokens, self.lane = q.shape[0], config.rows // config.group, cute.arch.lane_idx()
 
-    def find_queries(self, request):
-        """Its first row and their number, and whether `q_indptr` is bad. Then the padding owns all rows, and fails."""
+    def find_queries(self, indices):
+        """Each one's first row and their number, and whether `q_indptr` is bad. Then the padding owns all, and fails."""
+        requests = [cutlass.min(index, self.requests - 1) for index in indices]
         if self.q_indptr is None:
             q_len = Int32(Uint32(self.tokens) // Uint32(self.requests))
-            return request * q_len, pick(self.lane < self.requests, q_len, 0), Boolean(False)
-        first, end = self.q_indptr[request], self.q_indptr[request + 1]
-        is_bad = cute.arch.vote_any_sync(
-            (first < 0) | (end < first) | (end > self.tokens) | (request == 0) & (first != 0)
-        )
+            return [(index * q_len, pick(index < self.requests, q_len, 0)) for index in indices], Boolean(False)
+        spans, is_bad = [(self.q_indptr[request], self.q_indptr[request + 1]) for request in requests], Boolean(False)
+        for request, (first, end) in zip(requests, spans, strict=True):
+            is_bad |= (first < 0) | (end < first) | (end > self.tokens) | (request == 0) & (first != 0)
+        is_bad, rows = cute.arch.vote_any_sync(is_bad), []
         report(self.keys.errors, "q_indptr", is_bad)
-        first, end = pick(is_bad, 0, first), pick(is_bad, 0, end)
-        first, end = pick(self.lane < self.requests, first, end), pick(self.lane == self.requests, self.tokens, end)
-        return first, end - first, is_bad
+        for index, (first, end) in zip(indices, spans, strict=True):
+            first, end = pick(is_bad, 0, first), pick(is_bad, 0, end)
+            first, end = pick(index < self.requests, first, end), pick(index == self.requests, self.tokens, end)
+            rows.append((first, end - first))
+        return rows, is_bad
 
     def describe(self):
-        request, real = cutlass.min(self.lane, self.requests - 1), self.lane < self.requests
-        q_first, q_len, bad_queries = self.find_queries(request)
-        found = find_request(self.keys, self.rule, request, q_len)
-        *bits, bad_mask = find_bits(self.rule, request, q_first, q_len, found.kv_len, self.keys.errors, real)
-        failed = bad_queries | real & (found.failed | bad_mask)
-        return q_first, q_len, found._replace(kv_len=pick(real & ~failed, found.kv_len, 0), failed=failed), tuple(bits)
+        indices = [self.lane * self.config.requests_per_lane + own for own in range(self.config.requests_per_lane)]
+        rows, bad_queries = self.find_queries(indices)
+        described = []
+        for index, (q_first, q_len) in zip(indices, rows, strict=True):
+            request, real = cutlass.min(index, self.requests - 1), index < self.requests
+            found = find_request(self.keys, self.rule, request, q_len)
+            *bits, bad_mask = find_bits(self.rule, request, q_first, q_len, found.kv_len, self.keys.errors, real)
+            failed = bad_queries | real & (found.failed | bad_mask)
+            found = found._replace(kv_len=pick(real & ~failed, found.kv_len, 0), failed=failed)
+            described.append(Described(q_first, q_len, ceil_div(q_len, self.tile_tokens), real, found, tuple(bits)))
+        return tuple(described)
+
+    def key_tiles(self, found):
+        return Float32(ceil_div(cutlass.max(cutlass.min(found.end, found.kv_len) - found.floor, 1), self.config.keys))
 
     @cute.jit
-    def choose_parts(self, found, tiles, slots):
-        """For each of the lane's tiles."""
-        keys, parts = cutlass.min(found.end, found.kv_len) - found.floor, Int32(1)
-        longest = Float32(ceil_div(cutlass.max(keys, 1), self.config.keys))
-        total = cute.arch.warp_reduction_sum(Float32(tiles) * longest)
+    def choose_parts(self, described, slots):
+        """For the tiles of each of the lane's requests."""
+        tiles, longest = tuple(x.tiles for x in described), tuple(self.key_tiles(x.found) for x in described)
+        total = cute.arch.warp_reduction_sum(dot(map(Float32, tiles), longest))
         limit = cute.arch.fmax(total * cute.arch.rcp_approx(Float32(slots)), Float32(self.config.least_tiles))
-        excess = slots
+        parts, excess = tuple(Int32(1) for _ in described), slots
         while excess > 0:
-            parts = Int32((longest - 0.5) * cute.arch.rcp_approx(cute.math.ceil(limit - 0.01))) + 1
-            excess = compute("redux.sync.add.s32", tiles * parts, -1) - slots
-            excess, limit = pick(cute.arch.vote_any_sync(parts > 1), excess, 0), 1.06 * limit + 0.5
+            parts = parts_within(longest, limit)
+            excess = compute("redux.sync.add.s32", dot(tiles, parts), -1) - slots
+            excess, limit = pick(cute.arch.vote_any_sync(sum(parts) > len(parts)), excess, 0), 1.06 * limit + 0.5
         return parts
 
     @cute.jit
@@ -64,27 +118,23 @@ class Direct:
         """Put this block's piece into `words` and its merge into `plan`. Returns its head, or NO_MORE_WORK."""
         block = Uint32(cute.arch.block_idx()[0])
         index, head = Int32(block // Uint32(heads)), Int32(block % Uint32(heads))
-        q_first, q_len, found, bits = self.describe()
-        tiles = ceil_div(q_len, self.tile_tokens)
-        parts = self.choose_parts(found, tiles, slots)
-        counts = tiles * parts + (pick(parts > 1, tiles, 0) << 16)  # of pieces and of merges
-        ends = running_sum(counts)
+        described = self.describe()
+        all_parts = self.choose_parts(described, slots)
+        counts = tuple(count_of(x.tiles, parts) for x, parts in zip(described, all_parts, strict=True))
+        ends = running_sum(sum(counts))
         if (block == 0) & (self.lane == 31):
             write_record(plan[0, None], (ends & 0xFFFF, ends >> 16))
         owner = count_lanes(ends & 0xFFFF <= index)
-        if owner > self.requests:
-            head = Int32(NO_MORE_WORK)
-        if (self.lane == owner) & (head != NO_MORE_WORK):
-            start = ends - counts
-            turn = Uint32(index - (start & 0xFFFF))
-            rank, part = Int32(turn // Uint32(parts)), Int32(turn % Uint32(parts))
-            piece = self.cut(q_first, q_len, found, bits, tiles - 1 - rank, part, parts, index, words)
+        if self.lane == owner:
+            request, parts, start = find_owner(described, all_parts, counts, ends - sum(counts), index)
+            rank, part = divide(index - (start & 0xFFFF), parts)
+            piece = self.cut(request, request.tiles - 1 - rank, part, parts, index, words)
             if (parts > 1) & (part == 0):
                 write_record(plan[plan.shape[0] - 1 - (start >> 16) - rank, None], Merge(*piece[:2], index, parts))
-        return head
+        return pick(owner < 32, head, NO_MORE_WORK)
 
-    def cut(self, q_first, q_len, found, bits, tile, part, parts, index, words):
-        real, query, keys = self.lane < self.requests, tile * self.tile_tokens, self.config.keys
+    def cut(self, request, tile, part, parts, index, words):
+        (q_first, q_len, _, real, found, bits), query, keys = request, tile * self.tile_tokens, self.config.keys
         q_count = cutlass.min(q_len - query, self.tile_tokens)
         sight = sight_of(self.rule, found.diagonal, found.kv_offset, found.kv_len, query, *bits)
         start = Int32(Uint32(cutlass.max(sight.floor, 0)) // self.config.alignment) * self.config.alignment

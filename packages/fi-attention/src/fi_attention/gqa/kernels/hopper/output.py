@@ -32,6 +32,28 @@ def transpose_among_four(words, lane):
     return words
 
 
+def store_wide(dtype, own, address, lane, present):
+    """A row's sums, in 16 bits. Its four lanes trade their pairs of columns, so that each writes 16 bytes at a time."""
+    address += 16 * (lane & 3)
+    for first in range(0, cute.size(own) // 2, 4):
+        words = [pack_pair(dtype, own[0, first + i], own[1, first + i]) for i in range(4)]
+        store_words(address + 16 * first, transpose_among_four(words, lane), present)
+
+
+def store_pairs(own, row, lane):
+    for pair in range(cute.size(own) // 2):
+        copy_converted(own[None, pair], cute.local_tile(row, (2,), (4 * pair + (lane & 3),)))
+
+
+@cute.jit
+def store_row(own, row, lane, present):
+    """The whole warp must call this."""
+    if const_expr(row.element_type.width == 16):
+        store_wide(row.element_type, own, row.iterator.toint(), lane, present)
+    elif present:
+        store_pairs(own, row, lane)
+
+
 class Output:
     def __init__(self, group, warp, staging, descriptor, out, lse, partials):
         self.group, self.first_row, self.out, self.lse, self.partials = group, 16 * warp, out, lse, partials
@@ -50,11 +72,8 @@ class Output:
             row, own = self.first_row + 8 * index + (lane >> 2), by_row(values)[index, (None, None)]
             present, place = row < piece.q_count * self.group, place_of(row, piece.q_first, head, self.group)
             if is_final:
-                if const_expr(self.dtype.width == 16):
-                    if not is_sent:
-                        self.store_wide(own, place, lane, present)
-                elif present:
-                    self.store_pairs(own, self.out[*place, None], lane)
+                if not is_sent:
+                    store_row(own, self.out[*place, None], lane, present)
                 if const_expr(self.lse is not None):
                     if present:
                         self.store_log_sum(log_sums[index], place)
@@ -86,21 +105,9 @@ class Output:
         """Until the copy engine has read all that this warp has staged."""
         cute.arch.cp_async_bulk_wait_group(0, read=True)
 
-    def store_wide(self, own, place, lane, present):
-        """The four lanes of a row trade their pairs of columns, so that each writes 16 bytes at a time."""
-        address = self.out[*place, None].iterator.toint() + 16 * (lane & 3)
-        for first in range(0, self.size // 8, 4):
-            words = [pack_pair(self.dtype, own[0, first + i], own[1, first + i]) for i in range(4)]
-            store_words(address + 16 * first, transpose_among_four(words, lane), present)
-
     def store_log_sum(self, log_sum, place):
         self.lse[place] = log_sum
 
-    def store_pairs(self, own, row, lane):
-        for pair in range(self.size // 8):
-            copy_converted(own[None, pair], cute.local_tile(row, (2,), (4 * pair + (lane & 3),)))
-
     def store_partial(self, own, log_sum, partial, lane):
-        self.store_pairs(own, partial, lane)
-        if log_sum is not None:
-            partial[self.size] = log_sum
+        store_pairs(own, partial, lane)
+        partial[self.size] = log_sum

@@ -43,6 +43,7 @@ class PrefillAttention:
         self.loader_registers = loader_registers
         self.teams = rows // 64  # the warpgroups that multiply
         # The partial result of a tall tile takes as long to store and merge as a tile of keys to multiply.
+        self.requests_per_lane = 1
         self.least_tiles = self.teams  # of a part of a split
         at_launch = 512 // (self.teams + 1) // 8 * 8  # registers of each thread, which the warpgroups then trade
         self.team_registers = (at_launch * (self.teams + 1) - loader_registers) // self.teams

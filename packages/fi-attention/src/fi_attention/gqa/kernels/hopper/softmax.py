@@ -64,20 +64,28 @@ class Softmax:
                 seen = word & 1 << column // 2 * 8 + column % 2 != 0
                 self.scores[row, first + column] = choose(seen, self.scores[row, first + column], -math.inf)
 
+    def raise_peak(self, row, scale, visible, is_first):
+        """Returns whether the row's maximum moved, so that its output must decay."""
+        if visible is not None:
+            self.mask(row, visible[row])
+        peak, moves = across(4, self.own_peak(row), cute.arch.fmax) * scale, Boolean(False)
+        if not is_first:
+            moves = peak > self.peak[row] + SLACK
+            self.decay[row] = choose(moves, exp2(self.peak[row] - peak), 1.0)
+            peak = choose(moves, peak, self.peak[row])
+        self.peak[row] = peak
+        return moves
+
+    def own_peak(self, row):
+        return fold([self.scores[row, column] for column in self.columns], cute.arch.fmax)
+
     def weigh(self, visible, is_first):
-        """Returns whether a row's maximum moved, so that its output must decay."""
+        """Returns whether either row's maximum moved."""
         scores, grew = self.scores, Boolean(False)
         for row in range(2):
             scale = self.transform(row)
-            if visible is not None:
-                self.mask(row, visible[row])
-            peak = across(4, fold([scores[row, c] for c in self.columns], cute.arch.fmax), cute.arch.fmax) * scale
-            if not is_first:
-                moves = peak > self.peak[row] + SLACK
-                self.decay[row] = choose(moves, exp2(self.peak[row] - peak), 1.0)
-                peak, grew = choose(moves, peak, self.peak[row]), grew | moves
-            self.peak[row] = peak
-            shift = finite_or_zero(peak)
+            grew |= self.raise_peak(row, scale, visible, is_first)
+            shift = finite_or_zero(self.peak[row])
             for column in self.columns:
                 scores[row, column] = exp2(scores[row, column] * scale - shift)
             total = fold([scores[row, column] for column in self.columns], operator.add)
