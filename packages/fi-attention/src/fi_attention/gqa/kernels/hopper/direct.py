@@ -68,7 +68,7 @@ class Direct:
         self.tokens, self.tile_tokens, self.lane = q.shape[0], config.rows // config.group, cute.arch.lane_idx()
 
     def find_queries(self, indices):
-        """Each one's first row and their number, and whether `q_indptr` is bad. Then the padding owns all, and fails."""
+        """Their first rows and counts, and whether `q_indptr` is bad. Then the padding owns all rows, and fails."""
         requests = [cutlass.min(index, self.requests - 1) for index in indices]
         if self.q_indptr is None:
             q_len = Int32(Uint32(self.tokens) // Uint32(self.requests))
