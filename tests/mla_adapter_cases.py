@@ -41,10 +41,13 @@ class LatentCase:
         self.table, self.lengths = table.to(device), ints(kv_lens, device)
         self.q_indptr = ints(offsets(self.q_lens), device)
 
-    def tables(self, device=None):
+    def tables(self, device=None, spare_pages=True):
         """The four of the wrapper's plan."""
-        kv_indptr = ints(offsets([self.table.shape[1]] * len(self.table)))
-        tables = self.q_indptr, kv_indptr, self.table.flatten(), self.lengths
+        pages = [
+            row if spare_pages else row[: -(-n // self.page_size)]
+            for row, n in zip(self.table, self.kv_lens, strict=True)
+        ]
+        tables = self.q_indptr, ints(offsets(map(len, pages))), torch.cat(pages), self.lengths
         return [x.to(device or self.device, copy=True) for x in tables]
 
     def layer(self, causal=True):
@@ -91,7 +94,7 @@ class LatentCase:
 def planned_wrapper(case, causal=True, library=fi_attention, **options):
     workspace = torch.zeros(0 if library is fi_attention else 2**27, dtype=torch.uint8, device=case.device)
     wrapper = library.BatchMLAPagedAttentionWrapper(workspace, **options)
-    wrapper.plan(*case.tables(), *case.layer(causal))
+    wrapper.plan(*case.tables(spare_pages=library is fi_attention), *case.layer(causal))  # FlashInfer refuses them
     return wrapper
 
 

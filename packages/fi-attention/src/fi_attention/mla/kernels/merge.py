@@ -9,7 +9,7 @@ import functools
 import math
 
 import cutlass
-from cutlass import BFloat16, Float32, Int32, cute
+from cutlass import BFloat16, Float32, Int32, Int64, Uint32, cute
 from cutlass.memory import SmemAllocator
 
 from fi_attention.gqa.kernels.cute_rows import choose, close_row, exp2, finite_or_zero, place_of
@@ -17,8 +17,8 @@ from fi_attention.gqa.kernels.hopper.output import store_row
 from fi_attention.gqa.kernels.work import PARTIAL_PADDING, Header, Merge
 from fi_core.kernels.cute_parts import compute, divide, pack_pair, store_words
 
-WARPS = 32  # of a block
-COLUMNS, PARTS = 8, 4  # that a lane loads at once
+WARPS = 16  # of a block
+COLUMNS = 8  # of a lane
 PEAK, TOTAL, SUM_WORDS = COLUMNS, COLUMNS + 1, COLUMNS + 4  # a lane's sum: its columns, these two, and padding
 
 
@@ -45,21 +45,38 @@ def add_terms(own, terms):
         )
 
 
+def bits_for(count):
+    return compute("bfind.u32", 2 * count - 1)
+
+
 def clear(own):
     own.fill(0.0)
     own[PEAK] = Float32(-math.inf)
 
 
-def add_parts(own, partials, merge, parts, chunk, dtype):
-    """Spare loads repeat the last part, with no weight."""
-    rows = [partials[merge.first_slot + cutlass.min(part, merge.parts - 1), None] for part in parts]
+def add_parts(own, partials, merge, count, first, stride, chunk, dtype):
+    """`count` parts from `first` on, `stride` apart. Spare loads repeat the last part, with no weight."""
+    start, pitch = partials[merge.first_slot, None].iterator, Uint32(partials.stride[0])
     terms = []
-    for part, row in zip(parts, rows, strict=True):
-        loaded = cute.make_rmem_tensor(COLUMNS, dtype)
+    for part in (first + index * stride for index in range(count)):
+        row = start + cute.assume(Int64(Uint32(cutlass.min(part, merge.parts - 1)) * pitch), 4)
+        row, loaded = cute.make_tensor(row, partials.shape[1]), cute.make_rmem_tensor(COLUMNS, dtype)
         cute.autovec_copy(cute.local_tile(row, (COLUMNS // 2,), (chunk,)), cute.recast_tensor(loaded, Float32))
         log_sum = choose(part < merge.parts, row[partials.shape[1] - PARTIAL_PADDING], -math.inf)
         terms.append([*(Float32(loaded[column]) for column in range(COLUMNS)), log_sum, 1.0])
     add_terms(own, terms)
+
+
+@cute.jit
+def add_own_parts(own, partials, merge, first, stride, chunk, dtype: cutlass.Constexpr):
+    """Spare loads cost as much time as any, so there are three sizes."""
+    if merge.parts <= 2 * stride:
+        add_parts(own, partials, merge, 2, first, stride, chunk, dtype)
+    elif merge.parts <= 4 * stride:
+        add_parts(own, partials, merge, 4, first, stride, chunk, dtype)
+    else:
+        for done in cutlass.range(0, merge.parts, 8 * stride, unroll=1):
+            add_parts(own, partials, merge, 8, first + done, stride, chunk, dtype)
 
 
 def add_lane(own, distance):
@@ -87,19 +104,19 @@ class MergeLatent:
     def kernel(self, plan, partials, out, lse):
         """A job is a run of one row's columns, for a team of warps."""
         lane, warp = cute.arch.lane_idx(), cute.arch.make_warp_uniform(cute.arch.warp_idx())
-        blocks, (_, heads, rows, _), own = (
-            cute.arch.grid_dim()[0],
-            partials.shape,
-            cute.make_rmem_tensor(SUM_WORDS, Float32),
-        )
+        blocks, (_, heads, rows, _) = cute.arch.grid_dim()[0], partials.shape
+        own = cute.make_rmem_tensor(SUM_WORDS, Float32)
         stored = SmemAllocator().allocate_tensor(Float32, cute.make_layout((SUM_WORDS, 8, WARPS)), 16)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
         tiles = plan[0, Header._fields.index("merges")] * heads
-        # The fewer tiles are split, the more parts each has. These many bits count the lanes and warps that share them.
-        bits = cutlass.max(5 - compute("bfind.u32", 2 * tiles - 1), 0)
+        # These many bits count the lanes and warps that share a tile's parts. The fewer tiles are split, the more parts
+        # each has, and a lane should get four; but all jobs should run at once.
+        runs = out.shape[2] // (32 * COLUMNS)
+        room = compute("bfind.u32", WARPS * blocks // runs) - bits_for(tiles * rows)
+        bits = cutlass.max(cutlass.min(5 - bits_for(tiles), room), 0)
         lane_bits, warp_bits = cutlass.min(bits, 2), cutlass.max(bits - 2, 0)
-        run_bits, run_lanes = lane_bits + (out.shape[2] // (32 * COLUMNS)).bit_length() - 1, Int32(32) >> lane_bits
+        run_bits, run_lanes = lane_bits + runs.bit_length() - 1, Int32(32) >> lane_bits
         jobs, team_size, sharer = tiles * rows << run_bits, Int32(1) << warp_bits, lane >> 5 - lane_bits
         member = warp & team_size - 1
         for first_job in cutlass.range(cute.arch.block_idx()[0], jobs, WARPS * blocks >> warp_bits, unroll=1):
@@ -111,9 +128,8 @@ class MergeLatent:
             has_job = (job < jobs) & (row < merge.q_count * self.group)
             clear(own)
             if has_job:
-                for first in cutlass.range(0, merge.parts, Int32(PARTS) << bits, unroll=1):
-                    parts = tuple(first + (Int32(i) << bits) + (member << lane_bits) + sharer for i in range(PARTS))
-                    add_parts(own, partials[None, head, row, None], merge, parts, chunk, partial_dtype(out))
+                first, stride = (member << lane_bits) + sharer, Int32(1) << bits
+                add_own_parts(own, partials[None, head, row, None], merge, first, stride, chunk, partial_dtype(out))
                 for level in cutlass.range(lane_bits, unroll=1):
                     add_lane(own, Int32(16) >> level)
             if team_size > 1:
