@@ -43,11 +43,9 @@ class LatentCase:
 
     def tables(self, device=None, spare_pages=True):
         """The four of the wrapper's plan."""
-        pages = [
-            row if spare_pages else row[: -(-n // self.page_size)]
-            for row, n in zip(self.table, self.kv_lens, strict=True)
-        ]
-        tables = self.q_indptr, ints(offsets(map(len, pages))), torch.cat(pages), self.lengths
+        owned = torch.arange(self.table.shape[1], device=self.device) * self.page_size < self.lengths[:, None]
+        owned |= spare_pages
+        tables = self.q_indptr, ints(offsets(owned.sum(1).tolist())), self.table[owned], self.lengths
         return [x.to(device or self.device, copy=True) for x in tables]
 
     def layer(self, causal=True):
