@@ -315,6 +315,19 @@ def test_long_requests_need_no_planner_while_each_can_be_halved(requests, heads,
         assert ("plan_pieces" in ways(meta_call(form, requests, queries, 4096, heads))[2]) == is_planned
 
 
+@pytest.mark.parametrize("keys", [100, 8192])
+def test_a_bundle_of_a_dry_run_serves_that_call(keys, monkeypatch):
+    call = meta_call("table", 2, None, keys, 16)
+    monkeypatch.setattr(builder, "import_failure", lambda module: None)
+    with fi_core.dry_run("h100") as listed:
+        call()
+    monkeypatch.setattr(builder, "import_failure", lambda module: "no compiler")
+    monkeypatch.setattr(builder, "find", listed.__contains__)
+    with fi_core.dry_run("h100") as launched:
+        call()
+    assert launched == listed and listed[0].name == "LatentAttention"
+
+
 def test_scratch_stays_under_128_mb(ways):
     for heads, size in itertools.product([1, 3, 16, 33, 64, 127, 128], [576, 320]):
         for batch in ("table", 1, 100_000), ("csr", 100_000, None), ("slots", 100_000, None), ("lens", 64, 1):

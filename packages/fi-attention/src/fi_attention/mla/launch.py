@@ -5,10 +5,16 @@ import math
 import torch
 from torch import Tensor
 
+from fi_attention.gqa.schedule import Pieces
 from fi_attention.mla.schedule import schedule
 from fi_core import Gpu
 
 _LOG2_E = math.log2(math.e)
+
+
+def _is_built(gpu: Gpu, way: Pieces) -> bool:
+    """A bundle holds the merge only if some call used it."""
+    return gpu.has(way.kernels.attend) and (way.partials_shape[0] <= 1 or gpu.has(way.kernels.merge))
 
 
 def latent_attention(
@@ -56,8 +62,7 @@ def latent_attention(
     tables, tensors = (kv_indptr, table, last_page_len, kv_lens), (sinks, device_scale, device_out_scale, out, lse)
 
     # The Hopper kernel scales scores after taking their maximum.
-    is_built = hopper and scale > 1e-30 and gpu.has(hopper.kernels.attend) and gpu.has(hopper.kernels.merge)
-    ways = (hopper, general) if hopper and is_built else (general,)
+    ways = (hopper, general) if hopper and scale > 1e-30 and _is_built(gpu, hopper) else (general,)
     for kernels, grid, plan_shape, partials_shape, section in ways:
         plan, partials = q.new_empty(plan_shape, dtype=torch.int32), q.new_empty(partials_shape, dtype=torch.float32)
         splits, heads, _, _ = partials_shape
