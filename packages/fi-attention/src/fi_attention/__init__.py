@@ -8,6 +8,11 @@ from fi_attention.adapters.decode import (
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
     fast_decode_plan,
 )
+from fi_attention.adapters.delta_step import (
+    gated_delta_rule_decode,
+    gated_delta_rule_decode_pretranspose,
+    gated_delta_rule_mtp,
+)
 from fi_attention.adapters.functions.decode import (
     cudnn_batch_decode_with_kv_cache,
     trtllm_batch_decode_with_kv_cache,
@@ -51,6 +56,7 @@ from fi_attention.adapters.rope import (
 )
 from fi_attention.bits import pack_segments, packbits, segment_packbits
 from fi_attention.concat import concat_mla_k
+from fi_attention.delta_step import gated_delta_step
 from fi_attention.gqa import attention
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
@@ -143,4 +149,8 @@ __all__ = [
     "xqa_mla",
     "append_index_keys",
     "select_slots",
+    "gated_delta_step",
+    "gated_delta_rule_decode",
+    "gated_delta_rule_decode_pretranspose",
+    "gated_delta_rule_mtp",
 ]

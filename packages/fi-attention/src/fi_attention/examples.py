@@ -10,6 +10,7 @@ import torch
 import fi_attention
 from fi_attention import Batch, attention
 from fi_attention.adapters.mla.examples import EXAMPLES as _MLA_ADAPTERS
+from fi_attention.delta_step.examples import EXAMPLES as _DELTA_STEP
 from fi_attention.indexer.examples import EXAMPLES as _INDEXER
 from fi_attention.mla.examples import EXAMPLES as _MLA
 from fi_core.examples import Bound, Example, Inputs
@@ -330,4 +331,5 @@ EXAMPLES: dict[str, Example] = {
     **_MLA_ADAPTERS,
     **_INDEXER,
     **_MLA,
+    **_DELTA_STEP,
 }

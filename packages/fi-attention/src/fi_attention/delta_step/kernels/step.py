@@ -1,0 +1,144 @@
+"""A warp takes some value rows of one head's state, and keeps them in registers through all of a request's tokens."""
+
+import triton
+import triton.language as tl
+
+from fi_core.kernels import parts
+from fi_core.kernels.parts import at, report, wait_for_inputs
+
+
+@triton.jit
+def _below(indices, size, STEP: tl.constexpr):
+    """The mask of a span of STEP indices, which compiles away if such spans fill `size`."""
+    return tl.full(indices.shape, True, tl.int1) if size % STEP == 0 else indices < size
+
+
+@triton.jit
+def _tile_at(states, outer, rows, columns, KEY_FIRST: tl.constexpr):
+    rows, columns = rows[:, None], columns[None, :]
+    return at(states, outer + ((columns, rows) if KEY_FIRST else (rows, columns)))
+
+
+@triton.jit
+def _prefetch(pointers):
+    """Into L2, which all writes go through: so it is safe while the previous kernel still runs."""
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    for index in tl.static_range(len(pointers)):
+        tl.inline_asm_elementwise(code, "=r,l", [pointers[index].to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
+def _where_usable(mask, slot, state):
+    slot += tl.zeros((1, 1), slot.dtype)  # the interpreter cannot combine a scalar with a mask
+    return mask & (slot >= 0) & (slot < state.shape[0])
+
+
+@triton.jit
+def _token_at(inputs, request, token, head, rows, columns):
+    q, k, v, a, b = inputs
+    key, gate = (request, token, head // (v.shape[2] // q.shape[2]), columns), (request, token, head)
+    return at(q, key), at(k, key), at(v, (request, token, head, rows)), at(a, gate), at(b, gate)
+
+
+@triton.jit
+def _load_token(pointers, has_row, has_column):
+    q, k, v, a, b = pointers
+    return tl.load(q, has_column, 0.0), tl.load(k, has_column, 0.0), tl.load(v, has_row, 0.0), tl.load(a), tl.load(b)
+
+
+@triton.jit
+def _advance(tile, loaded, rate, bias, scale, NORMALIZE: tl.constexpr):
+    """The new tile and the output. No sum waits for another: all use the old tile, and q and k as they came."""
+    q, k, v, a, b = [x.to(tl.float32) for x in loaded]
+    a += bias
+    alpha = tl.exp(-rate * tl.where(a > 20.0, a, tl.log(1.0 + tl.exp(a))))
+    k_factor = 1.0
+    if NORMALIZE:
+        k_factor = tl.rsqrt(tl.sum(k * k) + 1e-6)
+        scale *= tl.rsqrt(tl.sum(q * q) + 1e-6)
+    overlap, by_k, by_q = tl.sum(q * k), tl.sum(tile * k[None, :], 1), tl.sum(tile * q[None, :], 1)
+    change = (v - alpha * k_factor * by_k) * (tl.sigmoid(b) * k_factor)
+    return change[:, None] * k[None, :] + alpha * tile, (scale * alpha) * by_q + (scale * overlap) * change
+
+
+@triton.jit
+def delta_step(
+    q,
+    k,
+    v,
+    state,
+    a,
+    b,
+    A_log,
+    dt_bias,
+    out,
+    scale,
+    errors,
+    slots,
+    write_slots,
+    history,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    KEY_FIRST: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    WRITES: tl.constexpr,  # the state after "every" token, the "last" or "none"
+    PREFETCH: tl.constexpr,
+):
+    HEADS: tl.constexpr = v.shape[2]
+    TILES: tl.constexpr = (v.shape[3] + ROWS - 1) // ROWS
+    block = tl.program_id(0)
+    request, head = block // (TILES * HEADS), block // TILES % HEADS
+    rows, columns = block % TILES * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    has_row, has_column = _below(rows, v.shape[3], ROWS), _below(columns, q.shape[3], COLUMNS)
+    inside = has_row[:, None] & has_column[None, :]
+    inputs = q, k, v, a, b
+    if PREFETCH and parts.ARCH >= 90:
+        sectors = tl.arange(0, COLUMNS // 8) * 8
+        _prefetch((at(A_log, (head,)), at(dt_bias, (head,))))
+        _prefetch(_token_at(inputs, request, 0, head, block % TILES * ROWS, sectors))
+        if slots is not None:  # which may not be read yet
+            _prefetch((at(slots, (request,)),))
+        else:
+            _prefetch((_tile_at(state, (request, head), rows, columns if KEY_FIRST else sectors, KEY_FIRST),))
+    wait_for_inputs()
+
+    if slots is None:
+        slot, live = request, inside
+        tile = tl.load(_tile_at(state, (slot, head), rows, columns, KEY_FIRST), live, 0.0)
+    else:
+        slot = tl.load(at(slots, (request,)))
+    write_slot = slot
+    if WRITES == "last" and write_slots is not None:
+        write_slot = tl.load(at(write_slots, (request,)))
+    loaded = _load_token(_token_at(inputs, request, 0, head, rows, columns), has_row, has_column)
+    log_rate, bias = tl.load(at(A_log, (head,))), tl.load(at(dt_bias, (head,)))
+    if slots is not None:  # the other loads did not have to wait for the slot
+        live = _where_usable(inside, slot, state)
+        tile = tl.load(_tile_at(state, (slot, head), rows, columns, KEY_FIRST), live, 0.0)
+    tile, rate, bias = tile.to(tl.float32), tl.exp(log_rate.to(tl.float32)), bias.to(tl.float32)
+
+    for token in range(q.shape[1]):
+        following = tl.minimum(token + 1, q.shape[1] - 1)
+        upcoming = _load_token(_token_at(inputs, request, following, head, rows, columns), has_row, has_column)
+        if WRITES == "every":
+            token_slot = tl.load(at(write_slots, (request, token)))
+        tl.debug_barrier()  # or ptxas saves registers by making each load just before its use
+        tile, result = _advance(tile, loaded, rate, bias, scale, NORMALIZE)
+        loaded = upcoming
+        if slots is not None:
+            result = tl.where(slot < 0, 0.0, tl.where(slot < state.shape[0], result, float("nan")))
+        if history is not None:
+            tl.store(_tile_at(history, (request, token, head), rows, columns, KEY_FIRST), tile, live)
+        if WRITES == "every":
+            saved = _where_usable(live, token_slot, state)
+            tl.store(_tile_at(state, (token_slot, head), rows, columns, KEY_FIRST), tile, saved)
+            report(errors, "write_slots", tl.where(slot < 0, -1, token_slot) >= state.shape[0])
+        tl.store(at(out, (request, token, head, rows)), result, has_row)
+
+    if WRITES == "last":
+        if write_slots is not None:
+            live = _where_usable(live, write_slot, state)
+            report(errors, "write_slots", tl.where(slot < 0, -1, write_slot) >= state.shape[0])
+        tl.store(_tile_at(state, (write_slot, head), rows, columns, KEY_FIRST), tile, live)
+    if slots is not None:
+        report(errors, "slots", slot >= state.shape[0])
