@@ -68,6 +68,7 @@ from fi_attention.kv_cache import (
     get_cache_slots,
     get_seq_lens,
 )
+from fi_attention.mamba import selective_state_update
 from fi_attention.merge import merge_state, merge_state_in_place, merge_states
 from fi_attention.mla import latent_attention
 from fi_attention.mla.dimensions import (
@@ -149,6 +150,7 @@ __all__ = [
     "xqa_mla",
     "append_index_keys",
     "select_slots",
+    "selective_state_update",
     "gated_delta_step",
     "gated_delta_rule_decode",
     "gated_delta_rule_decode_pretranspose",

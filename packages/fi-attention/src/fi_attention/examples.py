@@ -12,6 +12,7 @@ from fi_attention import Batch, attention
 from fi_attention.adapters.mla.examples import EXAMPLES as _MLA_ADAPTERS
 from fi_attention.delta_step.examples import EXAMPLES as _DELTA_STEP
 from fi_attention.indexer.examples import EXAMPLES as _INDEXER
+from fi_attention.mamba.examples import EXAMPLES as _MAMBA
 from fi_attention.mla.examples import EXAMPLES as _MLA
 from fi_core.examples import Bound, Example, Inputs
 
@@ -330,6 +331,7 @@ EXAMPLES: dict[str, Example] = {
     "pack segments": _pack_segments,
     **_MLA_ADAPTERS,
     **_INDEXER,
+    **_MAMBA,
     **_MLA,
     **_DELTA_STEP,
 }
