@@ -1,3 +1,4 @@
+# ruff: noqa: N806  # A, B, C and D are Mamba's own names
 """selective_state_update, against the PyTorch path of transformers' Mamba2."""
 
 import inspect

@@ -1,3 +1,4 @@
+# ruff: noqa: N806  # A, B, C and D are Mamba's own names
 """Rows for one Mamba-2 step over a pool of states."""
 
 from typing import Any

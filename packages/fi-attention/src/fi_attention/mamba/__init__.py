@@ -1,3 +1,4 @@
+# ruff: noqa: N803, N806  # A, B, C and D are Mamba's own names
 """The decoding step of Mamba and Mamba-2 layers."""
 
 from torch import Tensor

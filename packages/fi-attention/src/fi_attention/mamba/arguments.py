@@ -1,3 +1,4 @@
+# ruff: noqa: N803  # A, B, C and D are Mamba's own names
 """The checks of `selective_state_update`, and the views that give its operator one form."""
 
 import torch

@@ -1,3 +1,4 @@
+# ruff: noqa: N806  # A, B, C and D are Mamba's own names
 """Example calls of the Mamba step."""
 
 from functools import partial

@@ -1,3 +1,4 @@
+# ruff: noqa: N803, N806  # A, B, C and D are Mamba's own names
 import functools
 
 import torch
@@ -11,6 +12,7 @@ from fi_core.sizes import ceil_div, next_power_of_2
 _WARPS = 8
 _LOADS, _FEW_LOADS = 4, 2  # of 16 bytes, for each thread
 _FEW_BYTES_PER_SM = 32 << 10  # up to here the time is latency, and smaller tiles spread better
+_REGISTERS = 80  # unless it is offered them, ptxas starts some of a step's loads only when others have arrived
 
 _Kind = tuple[torch.dtype, int] | None
 
@@ -69,6 +71,8 @@ def _choose(
     )
     # No two warps may hold the same element, or one could read what the other has already updated.
     options = dict(num_warps=min(max(rows * columns // per_warp, 1), _WARPS))
+    if per_head and rank == 3 and not cu_seqlens and rows > 1:
+        options["maxnreg"] = _REGISTERS
     spec = Spec("fi_attention.mamba.kernels.step:update_states", arch, arguments, constants, options)
     return spec, heads * ceil_div(size, rows)
 
@@ -110,8 +114,8 @@ def selective_state_update(
         num_accepted_tokens, cu_seqlens, intermediate_states_buffer, intermediate_state_indices,
     )  # fmt: skip
     spec, blocks = _choose(
-        card.arch, (heads, size, width, shape[-2]), is_few, per_head, dt_softplus, not disable_state_update, has_targets,
-        len(shape), (state.dtype, x.dtype, dt.dtype, A.dtype, B.dtype, C.dtype, D.dtype),
+        card.arch, (heads, size, width, shape[-2]), is_few, per_head, dt_softplus, not disable_state_update,
+        has_targets, len(shape), (state.dtype, x.dtype, dt.dtype, A.dtype, B.dtype, C.dtype, D.dtype),
         *[None if tensor is None else (tensor.dtype, tensor.ndim) for tensor in optional],
     )  # fmt: skip
     errors = gpu.error_record("selective_state_update")

@@ -1,3 +1,4 @@
+# ruff: noqa: N803, N806  # A, B, C and D are Mamba's own names
 import torch
 
 from fi_attention.kv_cache.reference import require

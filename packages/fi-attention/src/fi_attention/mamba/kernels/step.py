@@ -29,6 +29,12 @@ def _load_token(x, dt, B, C, z, sequence, token, head, rows, step_rows, columns)
 
 
 @triton.jit
+def _only_if(condition, mask):
+    """`condition & mask`, which the interpreter cannot take for a scalar condition."""
+    return mask & (tl.zeros(mask.shape, tl.int32) + tl.where(condition, 1, 0) != 0)
+
+
+@triton.jit
 def _softplus(x):
     power = tl.exp(tl.minimum(x, 20.0))
     total = 1 + power
@@ -76,9 +82,11 @@ def update_states(
     target, has_target, has_bad_target = find_slot(targets, sequence, 0, state.shape[0], pad_slot_id)
     upcoming = _load_token(x, dt, B, C, z, sequence, first, head, read_rows, step_rows, columns)
     rate = tl.load(at(A, (head, 0, 0))) if PER_HEAD else tl.load(at(A, (head, rows, columns)), in_tile, 0.0)
-    skip = tl.load(at(D, (head, step_rows))).to(tl.float32)
-    bias = 0.0 if dt_bias is None else tl.load(at(dt_bias, (head, step_rows))).to(tl.float32)
-    values = tl.load(at(state, (slot, head, rows, columns)), in_tile & has_slot, 0.0).to(tl.float32)
+    skip = tl.load(at(D, (head, step_rows)))
+    bias = 0.0 if dt_bias is None else tl.load(at(dt_bias, (head, step_rows)))
+    values = tl.load(at(state, (slot, head, rows, columns)), _only_if(has_slot, in_tile), 0.0)
+    tl.debug_barrier()  # no load may sink below this
+    values, skip, bias = values.to(tl.float32), skip.to(tl.float32), tl.cast(bias, tl.float32)
 
     is_bad = has_bad_slot
     report(errors, "state_batch_indices", has_bad_slot)
@@ -114,10 +122,10 @@ def update_states(
         values = values * tl.exp(steps * rate.to(tl.float32)) + steps * inputs * writes.to(tl.float32)
         if UPDATES:
             if KEEPS_EACH or not SEVERAL:
-                tl.store(at(state, (to, head, rows, columns)), values, in_tile & is_written)
+                tl.store(at(state, (to, head, rows, columns)), values, _only_if(is_written, in_tile))
             report(errors, TARGETS_NAME, is_lost)
         if buffer is not None:
-            tl.store(at(buffer, (kept, step, head, rows, columns)), values, in_tile & (may_write & is_kept))
+            tl.store(at(buffer, (kept, step, head, rows, columns)), values, _only_if(may_write & is_kept, in_tile))
 
         y = tl.sum(tl.where(columns < state.shape[3], values * reads.to(tl.float32), 0.0), 1, keep_dims=True)
         y += skip * inputs
@@ -127,4 +135,4 @@ def update_states(
         tl.store(_of_token(out, sequence, first + step, head, rows), y, has_row)
 
     if UPDATES and SEVERAL and not KEEPS_EACH:
-        tl.store(at(state, (target, head, rows, columns)), values, in_tile & (may_write & has_target))
+        tl.store(at(state, (target, head, rows, columns)), values, _only_if(may_write & has_target, in_tile))
