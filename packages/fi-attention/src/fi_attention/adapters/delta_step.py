@@ -19,7 +19,7 @@ def gated_delta_rule_decode(
     k: Tensor,
     v: Tensor,
     state: Tensor,
-    A_log: Tensor,
+    A_log: Tensor,  # noqa: N803
     a: Tensor,
     dt_bias: Tensor,
     b: Tensor,
@@ -41,7 +41,7 @@ def gated_delta_rule_decode_pretranspose(
     k: Tensor,
     v: Tensor,
     state: Tensor | None,
-    A_log: Tensor,
+    A_log: Tensor,  # noqa: N803
     a: Tensor,
     dt_bias: Tensor,
     b: Tensor,
@@ -80,7 +80,7 @@ def gated_delta_rule_mtp(
     v: Tensor,
     initial_state: Tensor,
     initial_state_indices: Tensor,
-    A_log: Tensor,
+    A_log: Tensor,  # noqa: N803
     a: Tensor,
     dt_bias: Tensor,
     b: Tensor,

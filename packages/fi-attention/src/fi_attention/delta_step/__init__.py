@@ -18,7 +18,7 @@ def gated_delta_step(
     state: Tensor,
     a: Tensor,
     b: Tensor,
-    A_log: Tensor,
+    A_log: Tensor,  # noqa: N803
     dt_bias: Tensor,
     *,
     slots: Tensor | None = None,

@@ -19,8 +19,8 @@ _BATCH, _KEY_HEADS, _HEADS, _SIZE, _SLOTS, _DRAFTS = 3, 4, 8, 128, 5, 4
 def _layer(make: Inputs, tokens: int) -> dict[str, torch.Tensor]:
     q, k, v = (make.normal(_BATCH, tokens, heads, _SIZE) for heads in (_KEY_HEADS, _KEY_HEADS, _HEADS))
     a, b = (make.normal(_BATCH, tokens, _HEADS) for _ in range(2))
-    A_log, dt_bias = (make.normal(_HEADS, dtype=torch.float32) for _ in range(2))
-    return dict(q=q, k=k, v=v, a=a, b=b, A_log=A_log, dt_bias=dt_bias)
+    log_rate, dt_bias = (make.normal(_HEADS, dtype=torch.float32) for _ in range(2))
+    return dict(q=q, k=k, v=v, a=a, b=b, A_log=log_rate, dt_bias=dt_bias)
 
 
 def _states(make: Inputs, *count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

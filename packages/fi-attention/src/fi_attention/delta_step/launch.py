@@ -31,7 +31,7 @@ def _choose(
     writes: str,
 ) -> tuple[Spec, Grid]:
     (batch, tokens, key_heads, key_size), (heads, value_size) = q_shape, v_shape[2:]
-    qkv, state, a, b, A_log, dt_bias, out = dtypes
+    qkv, state, a, b, log_rate, dt_bias, out = dtypes
     slots, write_slots, history = optional_dtypes
     columns = max(next_power_of_2(key_size), 8)
     is_few = batch * heads * value_size * columns <= _FEW_TILES_PER_SM * card.sm_count * _SMALL_TILE
@@ -48,7 +48,7 @@ def _choose(
         state=view(state, None, heads, *matrix),
         a=view(a, *outer, heads, aligned=False),
         b=view(b, *outer, heads, aligned=False),
-        A_log=view(A_log, heads, aligned=False),
+        A_log=view(log_rate, heads, aligned=False),
         dt_bias=view(dt_bias, heads, aligned=False),
         out=view(out, *outer, heads, value_size),
         scale="float32",
@@ -73,7 +73,7 @@ def gated_delta_step(
     state: Tensor,
     a: Tensor,
     b: Tensor,
-    A_log: Tensor,
+    A_log: Tensor,  # noqa: N803
     dt_bias: Tensor,
     slots: Tensor | None,
     write_slots: Tensor | None,

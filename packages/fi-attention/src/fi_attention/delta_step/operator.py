@@ -35,7 +35,7 @@ def checked_step(
     state: Tensor,
     a: Tensor,
     b: Tensor,
-    A_log: Tensor,
+    A_log: Tensor,  # noqa: N803
     dt_bias: Tensor,
     slots: Tensor | None,
     write_slots: Tensor | None,

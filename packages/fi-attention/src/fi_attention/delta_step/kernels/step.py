@@ -95,7 +95,8 @@ def delta_step(
     if PREFETCH and parts.ARCH >= 90:
         sectors = tl.arange(0, COLUMNS // 8) * 8
         _prefetch((at(A_log, (head,)), at(dt_bias, (head,))))
-        _prefetch(_token_at(inputs, request, 0, head, block % TILES * ROWS, sectors))
+        for ahead in range(q.shape[1]):
+            _prefetch(_token_at(inputs, request, ahead, head, block % TILES * ROWS, sectors))
         if slots is not None:  # which may not be read yet
             _prefetch((at(slots, (request,)),))
         else:
@@ -115,6 +116,10 @@ def delta_step(
     if slots is not None:  # the other loads did not have to wait for the slot
         live = _where_usable(inside, slot, state)
         tile = tl.load(_tile_at(state, (slot, head), rows, columns, KEY_FIRST), live, 0.0)
+    # ptxas would make each load just before its use. Loads cannot pass the barrier, nor arithmetic the idle branch.
+    tl.debug_barrier()
+    if request >= q.shape[0]:
+        return
     tile, rate, bias = tile.to(tl.float32), tl.exp(log_rate.to(tl.float32)), bias.to(tl.float32)
 
     for token in range(q.shape[1]):
@@ -122,7 +127,6 @@ def delta_step(
         upcoming = _load_token(_token_at(inputs, request, following, head, rows, columns), has_row, has_column)
         if WRITES == "every":
             token_slot = tl.load(at(write_slots, (request, token)))
-        tl.debug_barrier()  # or ptxas saves registers by making each load just before its use
         tile, result = _advance(tile, loaded, rate, bias, scale, NORMALIZE)
         loaded = upcoming
         if slots is not None:
