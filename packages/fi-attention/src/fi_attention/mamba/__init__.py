@@ -63,12 +63,13 @@ def selective_state_update(
         )
     if philox_rounds != 10:
         raise NotImplementedError(f"philox_rounds is {philox_rounds!r}, but stochastic rounding is not implemented")
-    state_shape, buffer = check_tensor("state", state, FLOATS, 3, 4), intermediate_states_buffer
+    # Plain tuples are several times quicker to slice than torch's sizes.
+    state_shape, buffer = tuple(check_tensor("state", state, FLOATS, 3, 4)), intermediate_states_buffer
     rank = len(state_shape) - 1
-    shape = check_tensor("x", x, FLOATS, rank, rank + 1) if cu_seqlens is None else check_tensor("x", x, FLOATS, rank)
+    shape = tuple(check_tensor("x", x, FLOATS, *((rank, rank + 1) if cu_seqlens is None else (rank,))))
     tokens, features = shape[: 1 - rank], state_shape[1:-1]
     if shape[1 - rank :] != features:
-        raise ValueError(f"x has shape {tuple(shape)}, but needs {(*tokens, *features)} for this state")
+        raise ValueError(f"x has shape {shape}, but needs {(*tokens, *features)} for this state")
     dt, A, D = expanded("dt", dt, shape), expanded("A", A, state_shape[1:], 2), expanded("D", D, features)
     if dt_bias is not None:
         dt_bias = expanded("dt_bias", dt_bias, features)

@@ -1,7 +1,6 @@
 # ruff: noqa: N803  # A, B, C and D are Mamba's own names
 """The checks of `selective_state_update`, and the views that give its operator one form."""
 
-import torch
 from torch import Tensor
 
 from fi_core.checks import FLOATS, INDICES, check_shape, check_tensor
@@ -9,12 +8,11 @@ from fi_core.checks import FLOATS, INDICES, check_shape, check_tensor
 
 def expanded(name: str, value: Tensor, shape: tuple[int, ...], shared_axes: int = 1) -> Tensor:
     """A parameter that may have one value for each head, in last axes of size 1."""
-    found = check_tensor(name, value, FLOATS)
-    if found == shape:
+    if isinstance(value, Tensor) and value.shape == shape and value.dtype in FLOATS:
         return value
-    per_head = (*shape[:-shared_axes], *[1] * shared_axes)
+    found, per_head = check_tensor(name, value, FLOATS), (*shape[:-shared_axes], *[1] * shared_axes)
     if found != per_head:
-        raise ValueError(f"{name} has shape {tuple(found)}, but needs {tuple(shape)} or {per_head}")
+        raise ValueError(f"{name} has shape {tuple(found)}, but needs {shape} or {per_head}")
     return value.expand(shape)
 
 
@@ -25,7 +23,8 @@ def check_groups(B: Tensor, C: Tensor, tokens: tuple[int, ...], heads: int, widt
     if has_groups and (found[-2] == 0 or heads % found[-2]):
         raise ValueError(f"B has {found[-2]} groups, but needs a number that divides the {heads} heads")
     shape = (*tokens, found[-2], width) if has_groups else (*tokens, width)
-    check_shape("B", B, FLOATS, shape)
+    if found != shape:
+        raise ValueError(f"B has shape {tuple(found)}, but needs {shape}")
     check_shape("C", C, FLOATS, shape)
     return (B, C) if has_groups else (B.unsqueeze(-2), C.unsqueeze(-2))
 
@@ -45,7 +44,7 @@ def check_slots(name: str, table: Tensor, sequences: int, columns: int) -> None:
         )
 
 
-def check_buffer(buffer: Tensor, state_shape: torch.Size, rows: int, length: int, cache_steps: int) -> None:
+def check_buffer(buffer: Tensor, state_shape: tuple[int, ...], rows: int, length: int, cache_steps: int) -> None:
     name = "intermediate_states_buffer"
     shape = check_tensor(name, buffer, FLOATS, len(state_shape) + 1)
     check_shape(name, buffer, FLOATS, (shape[0], cache_steps or shape[1], *state_shape[1:]))
