@@ -8,6 +8,7 @@ from fi_attention.adapters.decode import (
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
     fast_decode_plan,
 )
+from fi_attention.adapters.delta_prefill import chunk_gated_delta_rule
 from fi_attention.adapters.delta_step import (
     gated_delta_rule_decode,
     gated_delta_rule_decode_pretranspose,
@@ -56,6 +57,7 @@ from fi_attention.adapters.rope import (
 )
 from fi_attention.bits import pack_segments, packbits, segment_packbits
 from fi_attention.concat import concat_mla_k
+from fi_attention.delta_prefill import gated_delta_prefill
 from fi_attention.delta_step import gated_delta_step
 from fi_attention.gqa import attention
 from fi_attention.gqa.batch import Batch
@@ -151,6 +153,8 @@ __all__ = [
     "append_index_keys",
     "select_slots",
     "selective_state_update",
+    "gated_delta_prefill",
+    "chunk_gated_delta_rule",
     "gated_delta_step",
     "gated_delta_rule_decode",
     "gated_delta_rule_decode_pretranspose",

@@ -10,6 +10,7 @@ import torch
 import fi_attention
 from fi_attention import Batch, attention
 from fi_attention.adapters.mla.examples import EXAMPLES as _MLA_ADAPTERS
+from fi_attention.delta_prefill.examples import EXAMPLES as _DELTA_PREFILL
 from fi_attention.delta_step.examples import EXAMPLES as _DELTA_STEP
 from fi_attention.indexer.examples import EXAMPLES as _INDEXER
 from fi_attention.mamba.examples import EXAMPLES as _MAMBA
@@ -333,5 +334,6 @@ EXAMPLES: dict[str, Example] = {
     **_INDEXER,
     **_MAMBA,
     **_MLA,
+    **_DELTA_PREFILL,
     **_DELTA_STEP,
 }
