@@ -280,7 +280,7 @@ CPU, READS = torch.device("cpu"), torch.tensor([0, 1, 2])
         (dict(state=None, initial_state=torch.ones(5, 4, 32, 16), initial_state_indices=READS), "initial_state has"),
         (dict(output_state_indices=READS), "initial_state_indices is None"),
         (dict(intermediate_states_buffer=torch.ones(2, 1, 4, 16, 32)), "intermediate_states_buffer has shape"),
-        (dict(output=torch.ones(3, 4, 16)), "output has shape"),
+        (dict(output=torch.ones(3, 4, 16).half()), "output has shape"),
     ],
 )
 def test_a_bad_decode_is_refused(changes, complaint):

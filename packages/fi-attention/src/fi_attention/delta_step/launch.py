@@ -31,12 +31,12 @@ def _choose(
     writes: str,
 ) -> tuple[Spec, Grid]:
     (batch, tokens, key_heads, key_size), (heads, value_size) = q_shape, v_shape[2:]
-    qkv, state, a, b, log_rate, dt_bias, out = dtypes
+    qkv, state, a, b, log_rate, dt_bias = dtypes
     slots, write_slots, history = optional_dtypes
     columns = max(next_power_of_2(key_size), 8)
     is_few = batch * heads * value_size * columns <= _FEW_TILES_PER_SM * card.sm_count * _SMALL_TILE
     rows = max((_SMALL_TILE if is_few else _TILE) // columns, _SECTOR_BYTES // state.itemsize if key_first else 1)
-    rows = min(rows, next_power_of_2(value_size))
+    rows = min(rows, _TILE // columns, next_power_of_2(value_size))
 
     outer = None, 1 if tokens == 1 else None
     matrix = (key_size, value_size) if key_first else (value_size, key_size)
@@ -50,7 +50,7 @@ def _choose(
         b=view(b, *outer, heads, aligned=False),
         A_log=view(log_rate, heads, aligned=False),
         dt_bias=view(dt_bias, heads, aligned=False),
-        out=view(out, *outer, heads, value_size),
+        out=view(qkv, *outer, heads, value_size),
         scale="float32",
         errors="int64" if slots else None,
         slots=_indices(slots),
@@ -58,7 +58,7 @@ def _choose(
         history=view(history, None, None, heads, *matrix) if history else None,
     )
     prefetch = is_few and key_size == columns and value_size % rows == 0  # it has no mask
-    constants = dict(
+    constants: dict[str, int | str] = dict(
         ROWS=rows, COLUMNS=columns, KEY_FIRST=key_first, NORMALIZE=normalize, WRITES=writes, PREFETCH=prefetch
     )
     spec = Spec("fi_attention.delta_step.kernels.step:delta_step", card.arch, arguments, constants, dict(num_warps=1))
@@ -84,7 +84,7 @@ def gated_delta_step(
     update: bool,
     out: Tensor,
 ) -> None:
-    dtypes = q.dtype, state.dtype, a.dtype, b.dtype, A_log.dtype, dt_bias.dtype, out.dtype
+    dtypes = q.dtype, state.dtype, a.dtype, b.dtype, A_log.dtype, dt_bias.dtype
     optional_dtypes = (
         None if slots is None else slots.dtype,
         None if write_slots is None else write_slots.dtype,

@@ -81,10 +81,7 @@ def checked_step(
                 f"{names.history} has shape {tuple(shape)}, but needs {(batch, tokens, *matrices)}, "
                 "or more on the first two axes"
             )
-    if out is None:
-        out = check_or_allocate(names.out, None, dtype[0], v_shape, v)
-    else:
-        check_shape(names.out, out, FLOATS, v_shape)
+    out = check_or_allocate(names.out, out, dtype[0], v_shape, v)
     scale = key_size**-0.5 if scale is None else scale
     _step(q, k, v, state, a, b, A_log, dt_bias, slots, write_slots, history, scale, key_first, normalize, update, out)
     return out

@@ -40,12 +40,12 @@ def gated_delta_step(
     alpha = torch.exp(-A_log.float().exp() * torch.nn.functional.softplus(a[live].float() + dt_bias.float()))
     beta, values = b[live].float().sigmoid(), v[live].float()
 
-    out, current = torch.zeros_like(v, dtype=torch.float32), turned(state[read[live]]).float()
+    out, current = torch.zeros_like(v), turned(state[read[live]]).float()
     for token in range(q.shape[1]):
         key, current = keys[:, token, :, None], alpha[:, token, :, None, None] * current
         change = beta[:, token, :, None] * (values[:, token] - (current * key).sum(-1))
         current = current + change[..., None] * key
-        out[live, token] = scale * (current * queries[:, token, :, None]).sum(-1)
+        out[live, token] = (scale * (current * queries[:, token, :, None]).sum(-1)).to(out.dtype)
         if history is not None:
             history[live, token] = turned(current).to(history.dtype)
         if written.ndim == 2:
