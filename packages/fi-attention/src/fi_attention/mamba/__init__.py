@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fi_attention.adapters.options import refuse_unimplemented
 from fi_attention.mamba import launch, reference
-from fi_attention.mamba.arguments import check_buffer, check_groups, check_slots, count_sequences, expanded
+from fi_attention.mamba.arguments import check_buffer, check_groups, check_slots, count_sequences, expanded, is_per_head
 from fi_core import Operator, public
 from fi_core.checks import FLOATS, INDICES, check_integer, check_or_allocate, check_shape, check_tensor
 
@@ -107,8 +107,10 @@ def selective_state_update(
         z = None if z is None else z.unsqueeze(-2)
         dt_bias = None if dt_bias is None else dt_bias[None]
         buffer = None if buffer is None else buffer.unsqueeze(2)
+    # The operator is told, since a trace keeps no strides.
+    per_head = is_per_head(dt, A, D, dt_bias)
     _update(
         state, x, dt, A, B, C, D, z, dt_bias, sources, targets, num_accepted_tokens, cu_seqlens, buffer,
-        intermediate_state_indices, pad_slot_id, bool(dt_softplus), bool(disable_state_update), y,
+        intermediate_state_indices, pad_slot_id, bool(dt_softplus), bool(disable_state_update), per_head, y,
     )  # fmt: skip
     return out

@@ -16,6 +16,14 @@ def expanded(name: str, value: Tensor, shape: tuple[int, ...], shared_axes: int 
     return value.expand(shape)
 
 
+def is_per_head(dt: Tensor, A: Tensor, D: Tensor, dt_bias: Tensor | None) -> bool:
+    """Whether all are expansions of one value for each head."""
+    _, row_stride, column_stride = A.stride()
+    return not (
+        row_stride or column_stride or dt.stride(-1) or D.stride(1) or (dt_bias is not None and dt_bias.stride(1))
+    )
+
+
 def check_groups(B: Tensor, C: Tensor, tokens: tuple[int, ...], heads: int, width: int) -> tuple[Tensor, Tensor]:
     """Returns both with their group axis."""
     found = check_tensor("B", B, FLOATS, len(tokens) + 1, len(tokens) + 2)

@@ -97,6 +97,7 @@ def selective_state_update(
     pad_slot_id: int,
     dt_softplus: bool,
     disable_state_update: bool,
+    per_head: bool,
     out: Tensor,
 ) -> None:
     if not x.numel():
@@ -105,9 +106,6 @@ def selective_state_update(
     # A packed batch has one more, for the tokens that no sequence owns.
     sequences = shape[0] if cu_seqlens is None else cu_seqlens.shape[0]
     is_few = sequences * heads * size * width * state.itemsize <= _FEW_BYTES_PER_SM * card.sm_count
-    per_head = A.stride()[1:] == (0, 0) and not (
-        dt.stride(-1) or D.stride(1) or (dt_bias is not None and dt_bias.stride(1))
-    )
     has_targets = dst_state_batch_indices is not None
     optional = (
         z, dt_bias, state_batch_indices, dst_state_batch_indices if has_targets else state_batch_indices,

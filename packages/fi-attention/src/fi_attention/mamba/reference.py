@@ -47,7 +47,10 @@ def selective_state_update(
     pad_slot_id: int,
     dt_softplus: bool,
     disable_state_update: bool,
+    per_head: bool,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    if per_head:  # a head's first value stands for all of them
+        dt, A, D, dt_bias = dt[..., :1], A[:, :1, :1], D[:, :1], None if dt_bias is None else dt_bias[:, :1]
     steps = dt.float() if dt_bias is None else dt.float() + dt_bias
     steps = (torch.nn.functional.softplus(steps) if dt_softplus else steps).flatten(0, -3)[..., None]
     inputs = x.flatten(0, -3).float()

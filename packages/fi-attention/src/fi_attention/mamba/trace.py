@@ -31,11 +31,13 @@ def _update(
     state_batch_indices: torch.Tensor | None,
     dst_state_batch_indices: torch.Tensor | None,
     cu_seqlens: torch.Tensor | None,
+    per_head: bool,
     **_: Any,
 ) -> TraceTemplate:
     def optional(dims: list[str], description: str, **options: Any) -> Tensor:
         return Tensor(dims, optional=True, description=description, **options)
 
+    shared = " Only each head's first value is read." if per_head else ""
     tokens = ["total_tokens"] if cu_seqlens is not None else ["batch_size", "seq_len"][: x.ndim - 2]
     reads, writes = (table is not None and table.ndim == 2 for table in (state_batch_indices, dst_state_batch_indices))
     forms = {"mtp": x.ndim == 4, "read2d": reads, "write2d": writes}
@@ -44,13 +46,13 @@ def _update(
     inputs: dict[str, Tensor | Scalar] = {
         "state": Tensor(_STATE, description="The pool before the call."),
         "x": Tensor([*tokens, *_HEAD], description="The input."),
-        "dt": Tensor([*tokens, *_HEAD], description="The time step."),
-        "A": Tensor(_STATE[1:], dtype="float32", description="The logarithm of the decay in a unit of time."),
+        "dt": Tensor([*tokens, *_HEAD], description=f"The time step.{shared}"),
+        "A": Tensor(_STATE[1:], dtype="float32", description=f"The rate of decay, a negative number.{shared}"),
         "B": Tensor([*tokens, "ngroups", "dstate"], description="What the input is written along."),
         "C": Tensor([*tokens, "ngroups", "dstate"], description="What the output is read along."),
-        "D": Tensor(_HEAD, description="The input's direct share in the output."),
+        "D": Tensor(_HEAD, description=f"The input's direct share in the output.{shared}"),
         "z": optional([*tokens, *_HEAD], "The output is multiplied by its SiLU."),
-        "dt_bias": optional(_HEAD, "Added to the time step."),
+        "dt_bias": optional(_HEAD, f"Added to the time step.{shared}"),
         "slots": optional(
             ["batch_size", *["num_read_columns"] * reads], "The slots to read.", param="state_batch_indices"
         ),
@@ -75,7 +77,7 @@ def _update(
         outputs,
         name_prefix="selective_state_update",
         name_suffixes=[name for name, holds in forms.items() if holds],
-        defaults={"dt_softplus": False, "disable_state_update": False},
+        defaults={"dt_softplus": False, "disable_state_update": False, "per_head": True},
         constraints=["nheads % ngroups == 0", "len_cu_seqlens == batch_size + 1"],
         description="Advances Mamba states: state = state * exp(dt * A) + outer(dt * x, B), output = state C + D * x.",
     )
