@@ -53,7 +53,9 @@ def _expect(length: int, *inputs: Tensor) -> Check:
 
 def _chunked(library: Any, device: torch.device, bounds: list[int]) -> Call:
     cu_seqlens = torch.tensor(bounds, device=device)
-    return lambda q, k, v, g, beta, state: library.chunk_gated_delta_rule(q, k, v, g, beta, None, state, True, cu_seqlens)
+    return lambda q, k, v, g, beta, state: library.chunk_gated_delta_rule(
+        q, k, v, g, beta, None, state, True, cu_seqlens
+    )
 
 
 def _fla(library: Any, device: torch.device) -> Call:

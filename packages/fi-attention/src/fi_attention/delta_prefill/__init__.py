@@ -29,7 +29,7 @@ def gated_delta_prefill(
     state: Tensor | None = None,
     *,
     slots: Tensor | None = None,
-    A_log: Tensor | None = None,
+    A_log: Tensor | None = None,  # noqa: N803
     dt_bias: Tensor | None = None,
     scale: float | None = None,
     normalize: bool = True,

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fi_attention.delta_prefill.schedule import FACTORS, ROWS, UNSPLIT, Heads, schedule, stages
 from fi_core import Card, Gpu, Spec, view
-from fi_core.jit.spec import Argument
-from fi_core.sizes import ceil_div, round_up
+from fi_core.jit.spec import LONG, Argument
+from fi_core.sizes import ceil_div
 
 _KERNELS = "fi_attention.delta_prefill.kernels"
 _LINKED_ROWS = 16
@@ -42,7 +42,7 @@ def _specs(
     solved: dict[str, Argument] = dict(
         cu_seqlens=cu_seqlens,
         matrices=view(dtype, None, heads.count, 2 * chunk),
-        factors=view(torch.float32, heads.count, FACTORS, None),
+        factors=view(torch.float32, LONG),
     )
     start: dict[str, Argument] = dict(initial_state=initial_state, slots=reads)
 
@@ -55,7 +55,7 @@ def _specs(
             errors="int64", scale="float32",
         ),
         dict(CHUNK=chunk, KEYS=heads.keys, NORMALIZE=normalize),
-        dict(maxnreg=_SOLVER_REGISTERS),
+        dict(maxnreg=_SOLVER_REGISTERS) if card.arch >= 90 else {},
     )  # fmt: skip
     summarize = Spec(
         f"{_KERNELS}.segments:summarize_segments",
@@ -91,7 +91,7 @@ def delta_prefill(
     v: Tensor,
     g: Tensor | None,
     beta: Tensor | None,
-    A_log: Tensor | None,
+    A_log: Tensor | None,  # noqa: N803
     dt_bias: Tensor | None,
     cu_seqlens: Tensor,
     initial_state: Tensor | None,
@@ -124,7 +124,7 @@ def delta_prefill(
 
     count, errors, summaries = heads.count, gpu.error_record("gated_delta_prefill"), None
     matrices = q.new_empty((tokens, count, 2 * chunk))
-    solved = cu_seqlens, matrices, q.new_empty((count, FACTORS, round_up(tokens, 4)), dtype=torch.float32)
+    solved = cu_seqlens, matrices, gpu.scratch(q, count * FACTORS * tokens + chunk)
     gpu.launch(specs.solve, ((tokens // chunk + sequences) * count, 1, 1), q, k, *gates, *solved, output, errors, scale)
     if step != UNSPLIT:
         summaries = gpu.scratch(q, segments * math.prod(heads.summary)).view(segments, *heads.summary)

@@ -28,7 +28,7 @@ def delta_prefill(
     v: Tensor,
     g: Tensor | None,
     beta: Tensor | None,
-    A_log: Tensor | None,
+    A_log: Tensor | None,  # noqa: N803
     dt_bias: Tensor | None,
     cu_seqlens: Tensor,
     initial_state: Tensor | None,

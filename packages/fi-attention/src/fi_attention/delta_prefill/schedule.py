@@ -57,7 +57,8 @@ def stages(card: Card, heads: Heads, chunk: int, rows: int) -> int:
 
 def _step(card: Card, heads: Heads, chunk: int, tokens: int, sequences: int) -> int:
     """One wave of segments, if that repays the extra pass."""
-    chunks, segments = ceil_div(tokens, 64), card.sm_count // heads.count
+    chunks, wave = ceil_div(tokens, 64), card.sm_count // heads.count
+    segments = max(wave - (sequences - 1), wave // 2)  # each further sequence may add a short one
     segments = min(segments, math.isqrt(chunks))  # with more, linking them would take longer than a segment
     if segments < 3 or heads.keys > _WIDEST_SPLIT_KEYS:
         return UNSPLIT

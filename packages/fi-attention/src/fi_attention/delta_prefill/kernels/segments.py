@@ -43,9 +43,10 @@ def link_segments(
         first = origin // step + sequence
         last = first + (length - 1) // step
         for index in tl.range(first, last, num_stages=STAGES):
-            pointers = at(summaries, (index, head, rows[:, None], features[None, :]))
+            summary = at(summaries, (index, head)) + features[None, :]
+            pointers = summary + rows[:, None] * KEYS
             written = tl.load(pointers)
-            transition = tl.load(at(summaries, (index, head, VALUES + features[:, None], features[None, :])))
+            transition = tl.load(summary + (features[:, None] + VALUES) * KEYS)
             following = tl.dot(state, transition, written, input_precision=PRECISION)
             tl.store(pointers, state)
             state = following

@@ -95,8 +95,8 @@ def first_state(initial_state, slots, sequence, head, rows, columns, errors):
 def rows_at(x, first, end, head, HEADS: tl.constexpr, place, columns):
     """Pointers to `[first + place, columns]` for one of `HEADS`, which share those of `x`; and which of them exist."""
     inside = (place[:, None] < end - first) & (columns[None, :] < x.shape[2])
-    offsets = place[:, None].to(tl.int64) * x.stride[0] + columns[None, :].to(tl.int64) * x.stride[2]
-    return at(x, (first, head // (HEADS // x.shape[1]))) + offsets, inside
+    tokens = (first + place[:, None]).to(tl.uint32)  # with no sign, an address takes fewer instructions
+    return at(x, (tokens, head // (HEADS // x.shape[1]), columns[None, :])), inside
 
 
 @triton.jit
