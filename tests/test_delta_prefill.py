@@ -27,7 +27,7 @@ class Problem:
         if not normalize:
             q, k = (torch.nn.functional.normalize(x, dim=-1) for x in (q, k))
         self.q, self.k, self.v = (x.to(device, dtype) for x in (q, k, torch.randn(tokens, heads.v, heads.value_size)))
-        self.g, self.beta = torch.rand(2, tokens, heads.count).to(device)
+        self.g, self.beta = torch.rand(2, tokens, heads.total).to(device)
         self.g = torch.exp(-self.g / 16)
         self.state = self.states(len(lengths))
         self.cu_seqlens = self.indices(*self.bounds)
@@ -278,7 +278,7 @@ def test_error_does_not_grow_over_32k_tokens(lengths):
 @pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (500, 500), (8192, 1), (32768, 8), (10**6, 1000)])
 def test_scratch_is_under_twice_the_inputs(heads, tokens, sequences):
     chunk, _, step, segments = schedule(fi_core.CARDS["h100"], heads, tokens, sequences)
-    words = tokens * heads.count * (chunk + FACTORS) + (step != UNSPLIT) * segments * math.prod(heads.summary)
+    words = tokens * heads.total * (chunk + FACTORS) + (step != UNSPLIT) * segments * math.prod(heads.summary)
     assert 4 * words < 2 * 2 * tokens * ((heads.q + heads.k) * heads.key_size + heads.v * heads.value_size)
 
 

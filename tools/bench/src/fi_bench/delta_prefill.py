@@ -62,7 +62,7 @@ def _fla(library: Any, device: torch.device) -> Call:
     """Gets its own best case: a batch of equal lengths, and the logarithms of the gates."""
 
     def stage(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Call:
-        batched = (x.unflatten(0, (len(state), -1)) for x in (q, k, v, g.log(), beta))
+        batched = (torch.unflatten(x, 0, (len(state), -1)) for x in (q, k, v, g.log(), beta))
         options = dict(initial_state=state, output_final_state=True, state_v_first=True)
         return partial(library.chunk_gated_delta_rule, *batched, **options)
 

@@ -34,14 +34,14 @@ def _specs(
 ) -> _Specs:
     dtype, g, beta, a_log, dt_bias, *indices, initial, final, saved = dtypes
     cu_seqlens, reads, writes, checkpoint_starts, checkpoint_slots = (_loose(x, None) for x in indices)
-    state = heads.count, heads.value_size, heads.key_size
+    state = heads.total, heads.value_size, heads.key_size
     initial_state, final_state, checkpoints = (view(x, None, *state) if x else None for x in (initial, final, saved))
     q, k = view(dtype, None, heads.q, heads.key_size), view(dtype, None, heads.k, heads.key_size)
-    v, output = view(dtype, None, heads.v, heads.value_size), view(dtype, None, heads.count, heads.value_size)
+    v, output = view(dtype, None, heads.v, heads.value_size), view(dtype, None, heads.total, heads.value_size)
     summaries = view(torch.float32, None, *heads.summary)
     solved: dict[str, Argument] = dict(
         cu_seqlens=cu_seqlens,
-        matrices=view(dtype, None, heads.count, 2 * chunk),
+        matrices=view(dtype, None, heads.total, 2 * chunk),
         factors=view(torch.float32, LONG),
     )
     start: dict[str, Argument] = dict(initial_state=initial_state, slots=reads)
@@ -50,8 +50,8 @@ def _specs(
         f"{_KERNELS}.chunks:solve_chunks",
         card.arch,
         dict(
-            q=q, k=k, g=_loose(g, None, heads.count), beta=_loose(beta, None, heads.count),
-            A_log=_loose(a_log, heads.count), dt_bias=_loose(dt_bias, heads.count), **solved, output=output,
+            q=q, k=k, g=_loose(g, None, heads.total), beta=_loose(beta, None, heads.total),
+            A_log=_loose(a_log, heads.total), dt_bias=_loose(dt_bias, heads.total), **solved, output=output,
             errors="int64", scale="float32",
         ),
         dict(CHUNK=chunk, KEYS=heads.keys, NORMALIZE=normalize),
@@ -122,7 +122,7 @@ def delta_prefill(
         if x is not None and x.device != q.device:  # the scan would find it only after padding rows were written
             raise ValueError(f"{name} is on another device")
 
-    count, errors, summaries = heads.count, gpu.error_record("gated_delta_prefill"), None
+    count, errors, summaries = heads.total, gpu.error_record("gated_delta_prefill"), None
     matrices = q.new_empty((tokens, count, 2 * chunk))
     solved = cu_seqlens, matrices, gpu.scratch(q, count * FACTORS * tokens + chunk)
     gpu.launch(specs.solve, ((tokens // chunk + sequences) * count, 1, 1), q, k, *gates, *solved, output, errors, scale)

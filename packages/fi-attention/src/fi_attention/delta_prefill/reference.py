@@ -53,7 +53,7 @@ def delta_prefill(
     else:
         writes = _slots("write_slots", write_slots, final_pool, sequences)
         writes = [slot if first < end else -1 for slot, (first, end) in zip(writes, spans, strict=True)]
-    saves = {}  # the slot for the state after a token
+    saves: dict[int, int] = {}  # the slot for the state after a token
     if checkpoints is not None and checkpoint_starts is not None:
         for sequence, (first, end) in enumerate(spans):
             due = range(first + checkpoint_every - 1, end, checkpoint_every)

@@ -26,7 +26,7 @@ class Heads(NamedTuple):
     value_size: int
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return max(self.q, self.v)
 
     @property
@@ -35,11 +35,11 @@ class Heads(NamedTuple):
 
     @property
     def summary(self) -> tuple[int, int, int]:
-        return self.count, round_up(self.value_size, ROWS) + self.keys, self.keys
+        return self.total, round_up(self.value_size, ROWS) + self.keys, self.keys
 
     def spare_bytes(self, chunk: int) -> int:
         """What each token leaves of its allowance of scratch, which is twice its q, k and v."""
-        return 4 * ((self.q + self.k) * self.key_size + self.v * self.value_size - self.count * (chunk + FACTORS))
+        return 4 * ((self.q + self.k) * self.key_size + self.v * self.value_size - self.total * (chunk + FACTORS))
 
 
 class Schedule(NamedTuple):
@@ -57,7 +57,7 @@ def stages(card: Card, heads: Heads, chunk: int, rows: int) -> int:
 
 def _step(card: Card, heads: Heads, chunk: int, tokens: int, sequences: int) -> int:
     """One wave of segments, if that repays the extra pass."""
-    chunks, wave = ceil_div(tokens, 64), card.sm_count // heads.count
+    chunks, wave = ceil_div(tokens, 64), card.sm_count // heads.total
     segments = max(wave - (sequences - 1), wave // 2)  # each further sequence may add a short one
     segments = min(segments, math.isqrt(chunks))  # with more, linking them would take longer than a segment
     if segments < 3 or heads.keys > _WIDEST_SPLIT_KEYS:
@@ -75,6 +75,6 @@ def schedule(card: Card, heads: Heads, tokens: int, sequences: int) -> Schedule:
     step = _step(card, heads, chunk, tokens, sequences)
     segments = tokens // step + sequences
     # Two warpgroups share their loads, but one is quicker where there are SMs to spare.
-    is_crowded = segments * heads.count * ceil_div(heads.value_size, ROWS) > card.sm_count
+    is_crowded = segments * heads.total * ceil_div(heads.value_size, ROWS) > card.sm_count
     is_wide = is_crowded and heads.value_size > ROWS and heads.keys <= 128 and card.arch == 90
     return Schedule(chunk, 2 * ROWS if is_wide else ROWS, step, segments)
