@@ -8,6 +8,12 @@ from fi_attention.adapters.decode import (
     CUDAGraphBatchDecodeWithPagedKVCacheWrapper,
     fast_decode_plan,
 )
+from fi_attention.adapters.delta_prefill import chunk_gated_delta_rule
+from fi_attention.adapters.delta_step import (
+    gated_delta_rule_decode,
+    gated_delta_rule_decode_pretranspose,
+    gated_delta_rule_mtp,
+)
 from fi_attention.adapters.functions.decode import (
     cudnn_batch_decode_with_kv_cache,
     trtllm_batch_decode_with_kv_cache,
@@ -51,6 +57,8 @@ from fi_attention.adapters.rope import (
 )
 from fi_attention.bits import pack_segments, packbits, segment_packbits
 from fi_attention.concat import concat_mla_k
+from fi_attention.delta_prefill import gated_delta_prefill
+from fi_attention.delta_step import gated_delta_step
 from fi_attention.gqa import attention
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
@@ -62,6 +70,7 @@ from fi_attention.kv_cache import (
     get_cache_slots,
     get_seq_lens,
 )
+from fi_attention.mamba import selective_state_update
 from fi_attention.merge import merge_state, merge_state_in_place, merge_states
 from fi_attention.mla import latent_attention
 from fi_attention.mla.dimensions import (
@@ -143,4 +152,11 @@ __all__ = [
     "xqa_mla",
     "append_index_keys",
     "select_slots",
+    "selective_state_update",
+    "gated_delta_prefill",
+    "chunk_gated_delta_rule",
+    "gated_delta_step",
+    "gated_delta_rule_decode",
+    "gated_delta_rule_decode_pretranspose",
+    "gated_delta_rule_mtp",
 ]

@@ -10,7 +10,10 @@ import torch
 import fi_attention
 from fi_attention import Batch, attention
 from fi_attention.adapters.mla.examples import EXAMPLES as _MLA_ADAPTERS
+from fi_attention.delta_prefill.examples import EXAMPLES as _DELTA_PREFILL
+from fi_attention.delta_step.examples import EXAMPLES as _DELTA_STEP
 from fi_attention.indexer.examples import EXAMPLES as _INDEXER
+from fi_attention.mamba.examples import EXAMPLES as _MAMBA
 from fi_attention.mla.examples import EXAMPLES as _MLA
 from fi_core.examples import Bound, Example, Inputs
 
@@ -329,5 +332,8 @@ EXAMPLES: dict[str, Example] = {
     "pack segments": _pack_segments,
     **_MLA_ADAPTERS,
     **_INDEXER,
+    **_MAMBA,
     **_MLA,
+    **_DELTA_PREFILL,
+    **_DELTA_STEP,
 }
