@@ -72,3 +72,9 @@ def test_the_quantisation_example_restores_its_weight():
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", ["out", "verified"])
+def test_the_examples_of_the_delta_rules_steps_run(name):
+    out = run_examples("docs/recurrent.md")[name]
+    assert out.isfinite().all() and out.any()

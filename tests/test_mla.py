@@ -317,14 +317,14 @@ def test_long_requests_need_no_planner_while_each_can_be_halved(requests, heads,
 
 @pytest.mark.parametrize("keys", [100, 8192])
 def test_a_bundle_of_a_dry_run_serves_that_call(keys, monkeypatch):
-    call = meta_call("table", 2, None, keys, 16)
+    arguments = meta_call("table", 2, None, keys, 16)
     monkeypatch.setattr(builder, "import_failure", lambda module: None)
     with fi_core.dry_run("h100") as listed:
-        call()
+        latent_attention(**arguments)
     monkeypatch.setattr(builder, "import_failure", lambda module: "no compiler")
     monkeypatch.setattr(builder, "find", listed.__contains__)
     with fi_core.dry_run("h100") as launched:
-        call()
+        latent_attention(**arguments)
     assert launched == listed and listed[0].name == "LatentAttention"
 
 
