@@ -15,7 +15,7 @@ from fi_core.testing import error_ratio, widened_copy
 from fi_trace import timing
 from fi_trace.binding import bind
 from fi_trace.dataset import Dataset, Workload
-from fi_trace.description import as_tuple
+from fi_trace.description import as_tuple, template_of
 from fi_trace.files import append_line, write_json
 from fi_trace.inputs import inputs_of
 from fi_trace.schema import Json
@@ -64,7 +64,15 @@ def _evaluate(dataset: Dataset, workload: Workload, device: torch.device) -> Jso
 
     if wrong := [key for key, actual in call.outputs.items() if actual.shape != exact[key].shape]:
         return {"status": "INCORRECT_SHAPE", "log": f"the reference gives {wrong[0]} {tuple(exact[wrong[0]].shape)}"}
-    errors = [_errors(x, exact[key], rounding_baseline(exact[key], inputs)) for key, x in call.outputs.items()]
+    arguments = call.operator.by_name(call.arguments)
+    judges = template.judges if (template := template_of(fi_core.Call(call.operator, arguments))) else {}
+
+    def judge(key: str, actual: torch.Tensor, exact: torch.Tensor) -> float:
+        if key in judges:
+            return judges[key](actual, exact, arguments)
+        return error_ratio(actual, exact, rounding_baseline(exact, inputs))
+
+    errors = [_errors(x, exact[key], functools.partial(judge, key)) for key, x in call.outputs.items()]
     ratio, absolute, relative = map(max, zip(*errors, strict=True))
     correctness = {"max_absolute_error": absolute, "max_relative_error": relative, "extra": {"error_ratio": ratio}}
     if not ratio <= 1:
@@ -78,10 +86,10 @@ def _evaluate(dataset: Dataset, workload: Workload, device: torch.device) -> Jso
     return {"status": "PASSED", "correctness": correctness, "performance": performance}
 
 
-def _errors(actual: torch.Tensor, exact: torch.Tensor, baseline: torch.Tensor | None) -> tuple[float, float, float]:
+def _errors(actual: torch.Tensor, exact: torch.Tensor, judge: Callable[..., float]) -> tuple[float, float, float]:
     """The error over what is allowed, the largest absolute error and the largest relative one, all finite for JSON."""
     if torch.equal(actual.to(exact.dtype), exact):  # spares a whole cache the arithmetic below
         return 0.0, 0.0, 0.0
     error = (actual.float() - exact.float()).abs().nan_to_num(0)
     relative = (error / exact.float().abs().clamp(min=1e-8)).nan_to_num(0)
-    return min(error_ratio(actual, exact, baseline), sys.float_info.max), float(error.max()), float(relative.max())
+    return min(judge(actual, exact), sys.float_info.max), float(error.max()), float(relative.max())

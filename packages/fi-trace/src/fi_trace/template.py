@@ -71,6 +71,9 @@ class TraceTemplate:
 
     A stored definition that is older than an argument is replayed with that argument's entry in `fixed` or `defaults`,
     or else None. To choose the template for that, a dispatch callable is given None in its place.
+
+    `judges` are for outputs that jump when the last bits of a sum change. In a replay, each takes the output, the
+    reference's and the operator's arguments, and returns the error over what is allowed.
     """
 
     op_type: str
@@ -85,6 +88,7 @@ class TraceTemplate:
     init: Callable[..., Any] | None = None
     defaults: Mapping[str, object] = field(default_factory=dict)
     fixed: Mapping[str, object] = field(default_factory=dict)
+    judges: Mapping[str, Callable[[Any, Any, Mapping[str, Any]], float]] = field(default_factory=dict)
     constraints: Sequence[str] = ()
     tags: Sequence[str] = ()
     description: str = ""

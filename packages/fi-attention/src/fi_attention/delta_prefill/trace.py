@@ -52,10 +52,11 @@ def _prefill(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **given: Any) ->
             "b": Tensor(gates, param="beta", description="A token writes with the strength sigmoid(b)."),
         }
     else:
+        bounded = dict[str, Any](dtype="float32", optional=True, save=True)  # random gates would make the state explode
         suffixes += ["ungated"] * has.isdisjoint({"g", "beta"})
         inputs |= {
-            "g": Tensor(gates, dtype="float32", optional=True, description="What a token multiplies the state by."),
-            "beta": Tensor(gates, dtype="float32", optional=True, description="The strength of a token's write."),
+            "g": Tensor(gates, description="What a token multiplies the state by.", **bounded),
+            "beta": Tensor(gates, description="The strength of a token's write.", **bounded),
         }
     inputs |= {
         "cu_seqlens": Tensor(["len_cu_seqlens"], dtype="int64", description="Where each sequence starts, and the end."),

@@ -11,7 +11,7 @@ SCALE_BYTES = 4
 MAX_KV_LEN = 2**24  # one query's scores must fit in scratch
 
 
-def _keys_and_scales(cache: Tensor) -> tuple[Tensor, Tensor]:
+def keys_and_scales(cache: Tensor) -> tuple[Tensor, Tensor]:
     """Views of their bytes, each `[pages, page_size, bytes]`."""
     pages, page_size, _, width = cache.shape
     sizes = width - SCALE_BYTES, SCALE_BYTES
@@ -32,7 +32,7 @@ def select_slots(
     max_kv_len: int | None,
 ) -> Tensor:
     tokens, (pages, page_size) = len(q), cache.shape[:2]
-    key_bytes, scale_bytes = _keys_and_scales(cache)
+    key_bytes, scale_bytes = keys_and_scales(cache)
     longest = MAX_KV_LEN if max_kv_len is None else max_kv_len
     out = q.new_full((tokens, top_k), -1, dtype=torch.int32)
     owned = owned_keys(cache, kv_indptr, page_ids, last_page_len, kv_lens)
@@ -62,6 +62,6 @@ def append(keys: Tensor, slots: Tensor, cache: Tensor) -> Tensor:
     page, place = slots[tokens] // page_size, slots[tokens] % page_size
     data, scales = quantize_blocks(keys[tokens], "fp8_1x128")
     assert scales is not None
-    key_bytes, scale_bytes = _keys_and_scales(cache)
+    key_bytes, scale_bytes = keys_and_scales(cache)
     key_bytes[page, place], scale_bytes[page, place] = data.view(torch.uint8), scales.view(torch.uint8)
     return cache

@@ -1,11 +1,14 @@
 """The templates of the indexer and of its cache write. Only fi-trace loads this."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fi_attention.gqa.trace import AXES, form_of
+from fi_attention.indexer.reference import keys_and_scales
 from fi_trace import Const, Tensor, TraceTemplate, Var
 
 _AXES: dict[str, Var | Const] = {
@@ -22,6 +25,33 @@ _CACHE = Tensor(
     _CACHE_DIMS, param="cache", dtype="int8", description="A page holds its keys' e4m3 bytes, then their fp32 scales."
 )
 _WIDTH = "head_dim_with_scale == index_head_dim + 4"
+_SUM_PRECISION = 2**-9  # of a score, over the size of its terms: Hopper's FP8 products keep about 13 bits at each step
+
+
+def _judge_by_scores(actual: torch.Tensor, exact: torch.Tensor, given: Mapping[str, Any]) -> float:
+    """A key may stand in for another whose score is the same but for rounding."""
+    key_bytes, scale_bytes = keys_and_scales(given["cache"])
+    pages, page_size, _ = key_bytes.shape
+    if not torch.equal(actual < 0, exact < 0) or (actual >= pages * page_size).any():
+        return math.inf
+
+    def ranked(token: int, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        place, weights = (slots // page_size, slots % page_size), given["weights"][token].double()
+        products = key_bytes[place].view(torch.float8_e4m3fn).double() @ given["q"][token].double().T
+        terms = products * scale_bytes[place].view(torch.float32)
+        scores, order = (terms * (products > 0) @ weights).sort()
+        return scores, (terms.abs() @ weights.abs())[order]
+
+    worst = 0.0
+    for token, (found, wanted) in enumerate(zip(actual, exact, strict=True)):
+        extra, missed = found[~torch.isin(found, wanted)], wanted[~torch.isin(wanted, found)]
+        if len(extra) != len(missed):
+            return math.inf
+        if len(extra):
+            (scores, sizes), (best, best_sizes) = ranked(token, extra), ranked(token, missed)
+            gaps = (scores - best).abs() / (_SUM_PRECISION * torch.maximum(sizes, best_sizes))
+            worst = max(worst, float(gaps.where(scores != best, 0).nan_to_num(math.inf).max()))
+    return worst
 
 
 def _select(q: torch.Tensor, cache: torch.Tensor, top_k: int, **given: Any) -> TraceTemplate:
@@ -43,6 +73,7 @@ def _select(q: torch.Tensor, cache: torch.Tensor, top_k: int, **given: Any) -> T
         name_prefix="dsa_topk_indexer_fp8",
         name_suffixes=[*(x for x, holds in forms.items() if holds), *(x for x in form.suffixes if x != "table")],
         fixed={name: x for name, x in form.fixed.items() if name != "causal"} | {"top_k": top_k, "max_kv_len": None},
+        judges={"topk_indices": _judge_by_scores},
         constraints=[_WIDTH, *form.constraints],
         tags=form.tags,
         description="Selects the keys up to a query's own with the largest scale * sum(weights * relu(q . key)).",

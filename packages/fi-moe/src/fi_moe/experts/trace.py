@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from fi_core.formats import BYTE_SCALE_FORMATS, FP4_FORMATS
+from fi_core.testing import error_ratio
+from fi_moe.experts.reference import inner_formats
 from fi_moe.routing import trace as routing
 from fi_trace import Const, Scalar, Tensor, TraceTemplate, Var
 
@@ -98,6 +100,11 @@ def _matrix(n: int, rows: str, depth: str, given: dict[str, Any], forms: dict[st
     return inputs | {f"b{n}": Tensor([_EXPERTS, rows], optional=True, description="Added to the product.")}
 
 
+def _judge_after_fp8(actual: torch.Tensor, exact: torch.Tensor, given: object) -> float:
+    """Between the products a value near a tie may round to either FP8 code, so assume that rounding's typical error."""
+    return error_ratio(actual, exact, exact.float() * (1 + torch.finfo(torch.float8_e4m3fn).eps / 4))
+
+
 def template(
     given: dict[str, Any],
     label: str,
@@ -140,6 +147,7 @@ def template(
         axes["top_k"] = Var()  # left out, as in the canonical definitions, where a Const would take the argument
     kind = format or _dtype(None, given["w1"])
     usual_hidden = {"fp8": "fp8", "fp8_128x128": "fp8_1x128", "fp8_1x128": "fp8_1x128"}.get(format)
+    has_fp8_between = inner_formats(hidden_format, format)[1] is not None
     forms[f"hidden_{hidden_format or 'plain'}"] = hidden_format != usual_hidden
     return TraceTemplate(
         "moe",
@@ -159,6 +167,7 @@ def template(
             "batch_invariant": False,
         },
         fixed=fixed | {"w_format": format, "hidden_format": hidden_format, "w_constant": False},
+        judges=dict.fromkeys(["output", "rows"] if has_fp8_between else [], _judge_after_fp8),
         constraints=[f"gemm1_out_size == {halves} * intermediate_size", *_CONSTRAINTS],
         tags=[f"quantization:{x}" for x in dict.fromkeys((format, hidden_format)) if x],
         description="A layer of experts. An id outside this rank's share adds nothing.",

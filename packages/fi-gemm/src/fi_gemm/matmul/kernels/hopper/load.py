@@ -146,7 +146,7 @@ class LoadRows(Load):
         self.x, self.sharers, self.slice_rows = x, config.tiling.x_sharers, config.tiling.slice_rows
         # A stage then holds one scale of each row, and no stage lies past a row's last scale.
         has_row_scales = scales is not None and not scales.row_shift and buffer.stage_boxes == self.stages_per_step == 1
-        is_dense = descriptor is not None and tiles.tile_list is None  # grouped products are slower with it
+        is_dense = descriptor is not None and tiles.tile_list is None  # grouped products gain nothing from it
         self.may_copy_at_once = has_row_scales and is_dense and config.tiling.is_persistent
 
     @cute.jit
