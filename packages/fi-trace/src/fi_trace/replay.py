@@ -64,7 +64,7 @@ def _evaluate(dataset: Dataset, workload: Workload, device: torch.device) -> Jso
 
     if wrong := [key for key, actual in call.outputs.items() if actual.shape != exact[key].shape]:
         return {"status": "INCORRECT_SHAPE", "log": f"the reference gives {wrong[0]} {tuple(exact[wrong[0]].shape)}"}
-    arguments = call.operator.by_name(call.arguments)
+    arguments = call.operator.by_name(tuple(call.arguments))
     judges = template.judges if (template := template_of(fi_core.Call(call.operator, arguments))) else {}
 
     def judge(key: str, actual: torch.Tensor, exact: torch.Tensor) -> float:
