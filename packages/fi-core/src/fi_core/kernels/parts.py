@@ -37,6 +37,13 @@ def wait_for_inputs():
         gdc_launch_dependents()
 
 
+@triton.jit
+def prefetch_to_l2(pointers):
+    """All writes go through L2, so this may come before `wait_for_inputs`. The interpreter cannot run it."""
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
+
+
 _code = triton.constexpr_function(argument_code)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fi_core.kernels import parts
-from fi_core.kernels.parts import at, report, wait_for_inputs
+from fi_core.kernels.parts import at, prefetch_to_l2, report, wait_for_inputs
 
 
 @triton.jit
@@ -21,10 +21,8 @@ def _tile_at(states, outer, rows, columns, KEY_FIRST: tl.constexpr):
 
 @triton.jit
 def _prefetch(pointers):
-    """Into L2, which all writes go through: so it is safe while the previous kernel still runs."""
-    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
     for index in tl.static_range(len(pointers)):
-        tl.inline_asm_elementwise(code, "=r,l", [pointers[index].to(tl.int64)], tl.int32, False, 1)
+        prefetch_to_l2(pointers[index])
 
 
 @triton.jit

@@ -91,13 +91,13 @@ def _prefetch(vector, SIZE: tl.constexpr):
     It may come before the wait, as L2 stays true to what the previous kernel writes.
     """
     if parts.ARCH > 0 and vector is not None:
-        _to_l2(at(vector, (_sectors(vector, SIZE),)))
+        parts.prefetch_to_l2(at(vector, (_sectors(vector, SIZE),)))
 
 
 @triton.jit
 def _prefetch_row(tensor, row, SIZE: tl.constexpr):
     if parts.ARCH > 0 and tensor is not None:
-        _to_l2(in_rows(tensor, row, _sectors(tensor, SIZE)))
+        parts.prefetch_to_l2(in_rows(tensor, row, _sectors(tensor, SIZE)))
 
 
 @triton.jit
@@ -105,12 +105,6 @@ def _sectors(tensor, SIZE: tl.constexpr):
     """A column in each 32 bytes of a row's first `SIZE`."""
     SECTOR: tl.constexpr = 256 // tensor.ptr.dtype.element_ty.primitive_bitwidth
     return tl.minimum(tl.arange(0, (SIZE + SECTOR - 1) // SECTOR) * SECTOR, tensor.shape[len(tensor.shape) - 1] - 1)
-
-
-@triton.jit
-def _to_l2(pointers):
-    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-    tl.inline_asm_elementwise(code, "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit
