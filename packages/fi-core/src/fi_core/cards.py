@@ -6,6 +6,8 @@ import torch
 
 
 class Card(NamedTuple):
+    """What a launcher knows of a GPU. `CARDS` names the common ones."""
+
     arch: int  # compute capability: 90 is Hopper
     sm_count: int
     shared_bytes: int  # the most that one block can have

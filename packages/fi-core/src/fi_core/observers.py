@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class Call(NamedTuple):
+    """What an observer sees: an operator and its arguments by name, outputs included."""
+
     operator: "Operator | Function"
     arguments: dict[str, Any]
 

@@ -49,12 +49,14 @@ def enable_apply(replacements: Replacements) -> None:
 
 
 def disable_apply() -> None:
+    """Undo `enable_apply`, so that every call runs its installed kernel."""
     global _kernels
     _enabled.close()
     _kernels = None
 
 
 def is_enabled() -> bool:
+    """Whether `enable_apply` is in effect."""
     return _kernels is not None
 
 

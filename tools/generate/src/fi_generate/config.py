@@ -18,6 +18,8 @@ class RopeScaling:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """A model's sizes and options."""
+
     vocab_size: int
     hidden_size: int
     mlp_size: int

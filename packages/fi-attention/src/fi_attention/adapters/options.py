@@ -90,6 +90,7 @@ def product(**scales: Scale | None) -> Scale:
 
 
 def checked_scoring(causal: bool, window_left: object, logits_soft_cap: object, sm_scale: object) -> Scoring:
+    """Check a plan's options for the scores, and return them in their plain form."""
     return (
         bool(causal),
         -1 if window_left is None else check_integer("window_left", window_left),

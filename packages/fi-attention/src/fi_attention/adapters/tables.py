@@ -167,6 +167,7 @@ def offsets_of(lengths: torch.Tensor) -> torch.Tensor:
 
 
 def check_buffer(name: str, buffer: object, device: torch.device) -> None:
+    """Refuse a graph-mode buffer that is missing or on another device."""
     if buffer is None:
         raise ValueError(f"{name} is None, but use_cuda_graph=True needs a tensor")
     if isinstance(buffer, torch.Tensor) and buffer.device != device:
@@ -182,6 +183,7 @@ def batch_of_buffers(names: Names, buffers: Tables, device: torch.device) -> Bat
 
 
 def fill_buffer(buffer: torch.Tensor, table: torch.Tensor) -> None:
+    """Copy a table into a graph-mode buffer of the same shape."""
     # Narrowing must not wrap a bad index into a good one.
     buffer.copy_(table.clamp(-(2**31), 2**31 - 1) if table.itemsize > buffer.itemsize else table)
 

@@ -12,6 +12,7 @@ _MOST_FP32_RESULTS = 1 << 23
 
 
 def multiply(gpu: Gpu, piece: Piece) -> None:
+    """Run a piece on cuBLAS, Hopper's kernel or the general one, whichever suits it."""
     is_hopper, out = gpu.card.arch == 90, piece.out
     is_large = out.shape[-2] > _FEW_ROWS and out.numel() > _FEW_RESULTS
     if is_large and _suits_cublas(piece):

@@ -4,6 +4,8 @@ import enum
 
 
 class ActivationType(enum.IntEnum):
+    """FlashInfer's numbers for the experts' activation. Not all are served."""
+
     Gelu = 0
     Relu = 1
     Silu = 2
@@ -21,12 +23,16 @@ class ActivationType(enum.IntEnum):
 
 
 class WeightLayout(enum.IntEnum):
+    """FlashInfer's numbers for how the experts' weights lie in memory."""
+
     MajorK = 0
     MajorMn = 1
     BlockMajorK = 2
 
 
 class Fp8QuantizationType(enum.IntEnum):
+    """FlashInfer's numbers for the kinds of FP8 scales."""
+
     NoneFp8 = 0
     DeepSeekFp8 = 1
     MxFp8 = 2

@@ -11,6 +11,8 @@ from fi_moe.routing.reference import BIASED
 
 
 class RoutingMethodType(enum.IntEnum):
+    """FlashInfer's numbers for the ways to choose and weight experts."""
+
     Default = 0
     Renormalize = 1
     DeepSeekV3 = 2

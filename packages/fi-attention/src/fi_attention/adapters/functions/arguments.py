@@ -59,6 +59,7 @@ def check_equal_queries(name: str, q: Tensor, requests: int, q_len_per_req: int 
 
 
 def check_restated(name: str, value: object, actual: object, source: str) -> None:
+    """Refuse an argument that repeats a fact about `source` and gets it wrong."""
     if value != actual:
         raise ValueError(f"{name} is {value}, but {source} has {actual}")
 
