@@ -9,6 +9,7 @@ from fi_core.jit.builder import KernelUnavailableError, build
 from fi_core.jit.spec import Spec, view
 from fi_core.observers import Call, observe, unobserved
 from fi_core.operator import OPERATORS, Operator
+from fi_core.suite import warn_of_mixed_versions
 
 __all__ = [
     "CARDS",
@@ -32,4 +33,5 @@ __all__ = [
     "view",
 ]
 
+warn_of_mixed_versions()
 observe_as_the_environment_asks()
