@@ -1,0 +1,42 @@
+"""The one operator that talks to other ranks. It launches no kernel of ours."""
+
+import torch
+from torch import Tensor
+
+from fi_core.comm import reference
+from fi_core.gpu import Gpu
+from fi_core.operator import Operator
+
+
+def check_devices(first_name: str, first: Tensor, **others: object) -> None:
+    for name, other in others.items():
+        if isinstance(other, Tensor) and other.device != first.device:
+            raise ValueError(f"{name} is on {other.device}, but must be on {first.device} with {first_name}")
+
+
+@torch.no_grad()
+def _communicate(
+    input: Tensor, stats: Tensor | None, out: Tensor, stats_out: Tensor | None, fp32_acc: bool, group: str | None
+) -> None:
+    if stats is None and not fp32_acc and out.is_contiguous():
+        return reference.sum_in_place(out.copy_(input), group)  # torch skips the copy of a tensor onto itself
+    for target, value in zip((out, stats_out), reference.collective(input, stats, fp32_acc, group), strict=True):
+        if target is not None and value is not None:
+            target.copy_(value)
+
+
+def _launch(
+    gpu: Gpu,
+    input: Tensor,
+    stats: Tensor | None,
+    out: Tensor,
+    stats_out: Tensor | None,
+    fp32_acc: bool,
+    world_size: int,  # for observers: a group's name means nothing outside its process
+    group: str | None,
+) -> None:
+    check_devices("input", input, stats=stats, out=out, stats_out=stats_out)  # torch would copy between them
+    gpu.run_torch(_communicate, input, stats, out, stats_out, fp32_acc, group)
+
+
+collective = Operator("collective", reference=reference.collective, launcher=_launch, writes=["out", "stats_out"])
