@@ -42,6 +42,7 @@ from fi_attention.adapters.prefill import (
     BatchPrefillWithPagedKVCacheWrapper,
     BatchPrefillWithRaggedKVCacheWrapper,
 )
+from fi_attention.adapters.ranges import BatchPrefillWithCausalBidirectionalRangesWrapper
 from fi_attention.adapters.rope import (
     apply_llama31_rope,
     apply_llama31_rope_inplace,
@@ -90,6 +91,7 @@ __all__ = [
     "BatchAttentionWithAttentionSinkWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
     "BatchPrefillCuteDSLWrapper",
+    "BatchPrefillWithCausalBidirectionalRangesWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
     "BlockSparseAttentionWrapper",

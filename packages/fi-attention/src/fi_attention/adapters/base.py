@@ -198,7 +198,7 @@ class Wrapper:
             check_choice("lse_base", lse_base, ("log2", "ln"))
             check_choice("lse_layout", lse_layout, ("NH", "HN"))
         if return_lse or lse is not None:
-            lse_shape = (rows, heads) if lse_layout == "NH" else (heads, rows)
+            lse_shape = (rows, shape[1]) if lse_layout == "NH" else (shape[1], rows)
             lse = check_or_allocate("lse", lse, torch.float32, lse_shape, q)
         out = attention(
             q,
