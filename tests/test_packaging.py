@@ -1,23 +1,18 @@
+import ast
 import importlib
 import subprocess
 import sys
-import tomllib
 import zipfile
-from importlib.metadata import EntryPoint
-from pathlib import Path
+from importlib.metadata import EntryPoint, packages_distributions
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-ROOT = Path(__file__).parents[1]
-PACKAGES = sorted(file.parent for file in ROOT.glob("packages/*/pyproject.toml"))
-TOOLS = sorted(file.parent for file in ROOT.glob("tools/*/pyproject.toml"))
+from checkout import PACKAGES, ROOT, project
+
 PUBLIC_MODULES = [*(package.name.replace("-", "_") for package in PACKAGES), "fi_core.ops"]
 each_package = pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
-
-
-def project(folder):
-    return tomllib.loads((folder / "pyproject.toml").read_text())["project"]
 
 
 def version(name):
@@ -32,6 +27,20 @@ def entry_points(folder):
 def sources(package):
     files = (file for file in (package / "src").rglob("*") if file.suffix in (".py", ".j2", ".typed"))
     return {file.relative_to(package / "src").as_posix() for file in files}
+
+
+def imported_modules(file):
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+
+
+def allowed_without_declaring(file):
+    """fi-core chooses the compilers for all. Only those who have fi-trace or transformers load the files for them."""
+    path = file.as_posix()
+    optional = {"fi_trace": "trace" in path, "transformers": "transformers" in path}
+    return {"cutlass", "triton", *(module for module, is_for_it in optional.items() if is_for_it)}
 
 
 def wheel_contents(folder, destination):
@@ -55,11 +64,18 @@ def test_the_bundle_repeats_its_packages_metadata():
     assert not bundle["scripts"].keys() & scripts.keys()
 
 
-def test_every_pin_on_a_sibling_admits_its_version():
-    requirements = [Requirement(line) for folder in PACKAGES + TOOLS for line in project(folder)["dependencies"]]
-    pins = [requirement for requirement in requirements if requirement.name.startswith("fi-")]
-    assert pins
-    assert [str(pin) for pin in pins if not pin.specifier.contains(version(pin.name), prereleases=True)] == []
+@each_package
+def test_a_package_declares_what_it_imports(package):
+    """Running an install misses what a sibling happens to bring, and imports that only a GPU reaches."""
+    declared = {package.name, *(canonicalize_name(Requirement(x).name) for x in project(package)["dependencies"])}
+    providers = packages_distributions()
+    undeclared = set()
+    for file in (package / "src").rglob("*.py"):
+        for module in imported_modules(file) - allowed_without_declaring(file.relative_to(package)):
+            names = [module] if module.startswith("fi_") else providers.get(module, [module])
+            if declared.isdisjoint(map(canonicalize_name, names)):
+                undeclared.add(f"{file.relative_to(package)}: {module}")
+    assert undeclared == set()
 
 
 @each_package
@@ -96,6 +112,7 @@ def test_importing_loads_no_compiler_and_leaves_cuda_alone():
 import sys, torch
 before = set(sys.modules)
 import {", ".join(PUBLIC_MODULES)}
-print(sorted({{"triton", "cutlass", "tvm_ffi"}} & (set(sys.modules) - before)), torch.cuda.is_initialized())
+heavy = {{"triton", "cutlass", "tvm_ffi", "transformers"}}
+print(sorted(heavy & (set(sys.modules) - before)), torch.cuda.is_initialized())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[] False"

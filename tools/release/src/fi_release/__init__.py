@@ -1,0 +1,1 @@
+"""Bumps, checks, builds and tags one package."""
