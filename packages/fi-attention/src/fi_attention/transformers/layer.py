@@ -29,7 +29,7 @@ def attend(
     output_attentions: bool | None = False,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes `[B, heads, tokens, size]` and returns `[B, tokens, heads, size]`. As in eager, the mask sets any window."""
+    """Takes `[B, heads, tokens, size]` and returns `[B, tokens, heads, size]`. Only the mask sets a window."""
     if dropout:
         raise ValueError(f"dropout is {dropout}, but our attention has none: call model.eval()")
     if output_attentions:
