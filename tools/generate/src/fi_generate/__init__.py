@@ -6,6 +6,7 @@ from .diffusion.engine import DiffusionEngine
 from .diffusion.runner import diffusion_kernel_specs
 from .engine import Engine
 from .model import Llama
+from .parallel import Ranks, share_of
 from .runner import kernel_specs
 from .scheduler import Limits, Request, Sampling
 from .weights import load_weights, randomize_weights
@@ -19,10 +20,12 @@ __all__ = [
     "Limits",
     "Llama",
     "ModelConfig",
+    "Ranks",
     "Request",
     "Sampling",
     "diffusion_kernel_specs",
     "kernel_specs",
     "load_weights",
     "randomize_weights",
+    "share_of",
 ]

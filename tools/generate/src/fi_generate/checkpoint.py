@@ -14,6 +14,7 @@ from tokenizers.decoders import DecodeStream
 
 from .config import ModelConfig
 from .model import Llama
+from .parallel import Ranks
 from .weights import load_weights
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -34,8 +35,8 @@ class Checkpoint:
             raise ValueError(f"model {self.name!r} has no config.json")
         self.config = ModelConfig.from_hugging_face(self._read_json("config.json"))
 
-    def load(self, dtype: torch.dtype, device: torch.device | str) -> Llama:
-        model = Llama(self.config, dtype, device)
+    def load(self, dtype: torch.dtype, device: torch.device | str, ranks: Ranks | None = None) -> Llama:
+        model = Llama(self.config, dtype, device, ranks)
         load_weights(model, self._tensors())
         return model
 
@@ -70,7 +71,7 @@ class Checkpoint:
             raise ValueError(f"model {self.name!r} has no {_WEIGHT_FILES} files")
         for file in files:
             try:
-                yield from load_file(file).items()
+                yield from load_file(file).items()  # mapped into memory, so a rank reads only what it copies
             except SafetensorError as error:
                 raise ValueError(f"{file} is damaged: {error}") from error
 

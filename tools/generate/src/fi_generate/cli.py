@@ -19,6 +19,7 @@ from .diffusion.runner import diffusion_kernel_specs
 from .diffusion.scheduler import Blocks, BlockScheduler
 from .engine import Engine
 from .model import Llama
+from .parallel import share_of, torchrun_ranks, torchrun_size
 from .runner import kernel_specs
 from .scheduler import Limits, Request, Sampling
 from .weights import randomize_weights
@@ -74,6 +75,7 @@ class Command(click.Command):
 @click.option("--random-prompts", type=(COUNT, COUNT), metavar="COUNT LENGTH", show_default="1 32")
 @click.option("--build-for", "card", type=click.Choice(list(fi_core.CARDS)), help="Only build this card's kernels.")
 @click.option("--bundle", type=click.Path(file_okay=False, path_type=Path), help="Build into this folder.")
+@click.option("--ranks", "build_ranks", type=COUNT, help="Build for a run of so many processes under torchrun.")
 def main(
     prompts: tuple[str, ...],
     name: str | None,
@@ -95,15 +97,23 @@ def main(
     random_prompts: tuple[int, int] | None,
     card: str | None,
     bundle: Path | None,
+    build_ranks: int | None,
     **capacity: int,
 ) -> None:
-    """Answer PROMPTS in one batch. Replies go to stdout, the first as it is written; the speed goes to stderr."""
+    """Answer PROMPTS in one batch. Replies go to stdout, the first as it is written; the speed goes to stderr.
+
+    Under torchrun, the processes share the model's heads and feed-forward width, and only the first prints.
+    """
     if shape and (prompts or name):
         raise click.UsageError("--random-weights has no tokenizer or checkpoint, so it takes no PROMPTS or --model")
     if random_prompts and not shape:
         raise click.UsageError("--random-prompts needs --random-weights")
     if bundle and not card:
         raise click.UsageError("--bundle needs --build-for")
+    if build_ranks and not card:
+        raise click.UsageError("--ranks needs --build-for; to run on several processes, start them with torchrun")
+    if card and torchrun_size():
+        raise click.UsageError("--build-for takes one process: leave out torchrun, and pass --ranks")
     if device == "cuda" and not torch.cuda.is_available():
         raise click.UsageError("--device cuda needs a GPU, and torch finds none")
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -125,38 +135,46 @@ def main(
         check_sampling(sampling)
     elif has_rule or round_steps or mask_id is not None:
         raise click.UsageError("the options marked Diffusion need a block-diffusion model or --block-size")
+    share = share_of(config, build_ranks or torchrun_size() or 1)
 
     if card:
         if config.block_size is None:
-            specs = kernel_specs(config, limits, number_type, card)
+            specs = kernel_specs(share, limits, number_type, card)
         else:
-            specs = diffusion_kernel_specs(config, limits, rule, number_type, card)
+            specs = diffusion_kernel_specs(share, limits, rule, number_type, card)
         click.echo(f"{len(fi_core.build(specs, bundle))} kernels for {card} are in {bundle or 'the cache'}", err=True)
         return
 
     texts: list[Callable[[int], str]]
     if checkpoint is None:
-        model = Llama(config, number_type, device)
-        randomize_weights(model, seed)
         encoded = draw_prompts(config, *(random_prompts or (1, 32)), seed=seed)
         stop_tokens, texts = frozenset[int](), [lambda token: f"{token} "]
     else:
         checkpoint.config = config
         encoded = [checkpoint.encode(prompt) for prompt in prompts or [DEMO_PROMPT]]
-        model = checkpoint.load(number_type, device)
         stop_tokens, texts = checkpoint.stop_tokens, [checkpoint.text_stream() for _ in encoded]
-        if not prompts:
-            click.secho(f"> {DEMO_PROMPT}", bold=True, err=True)
     requests = [
         Request(prompt, max_new_tokens, replace(sampling, seed=seed + index), stop_tokens)
         for index, prompt in enumerate(encoded)
     ]
-    with fi_core.record_specs() as specs:
-        if config.block_size is None:
-            _print_replies(Engine(model, limits), requests, texts)
+    with torchrun_ranks(device) as ranks, fi_core.record_specs() as specs:
+        echo = _say_nothing if ranks and ranks.rank else click.echo
+        if checkpoint is None:
+            model = Llama(config, number_type, device, ranks)
+            randomize_weights(model, seed)
         else:
-            _print_replies(DiffusionEngine(model, limits, rule, round_steps or DEFAULT_STEPS), requests, texts)
-    click.echo(f"Backend: {_backend(model, specs)}", err=True)
+            model = checkpoint.load(number_type, device, ranks)
+            if not prompts:
+                echo(click.style(f"> {DEMO_PROMPT}", bold=True), err=True)
+        if config.block_size is None:
+            _print_replies(Engine(model, limits), requests, texts, echo)
+        else:
+            _print_replies(DiffusionEngine(model, limits, rule, round_steps or DEFAULT_STEPS), requests, texts, echo)
+    echo(f"Backend: {_backend(model, specs)}", err=True)
+
+
+def _say_nothing(*message: object, **options: object) -> None:
+    pass
 
 
 def draw_prompts(config: ModelConfig, count: int, length: int, seed: int) -> list[list[int]]:
@@ -165,7 +183,10 @@ def draw_prompts(config: ModelConfig, count: int, length: int, seed: int) -> lis
 
 
 def _print_replies(
-    engine: Engine | DiffusionEngine, requests: Sequence[Request], texts: Sequence[Callable[[int], str]]
+    engine: Engine | DiffusionEngine,
+    requests: Sequence[Request],
+    texts: Sequence[Callable[[int], str]],
+    echo: Callable[..., None],
 ) -> None:
     """Run all the requests, and print the replies of as many as there are `texts`."""
     for request in requests:
@@ -174,22 +195,24 @@ def _print_replies(
     for request, token in engine.generate():
         if request is requests[0]:
             arrivals.append(time.perf_counter() - start)
-            click.echo(texts[0](token), nl=False)
+            echo(texts[0](token), nl=False)
     seconds = time.perf_counter() - start
-    click.echo()
+    echo()
     for request, text in zip(requests[1:], texts[1:], strict=False):
-        click.echo("\n" + "".join(map(text, request.output)))
+        echo("\n" + "".join(map(text, request.output)))
 
     new, read = sum(len(request.output) for request in requests), sum(request.prompt_length for request in requests)
     speed = f"{new / seconds:,.1f} tokens/s: {new:,} new tokens from {read:,} prompt tokens in {seconds:.2f} s"
     latency = f"First token after {1000 * arrivals[0]:,.0f} ms"
     if len(arrivals) > 1:
         latency += f", then one every {1000 * (arrivals[-1] - arrivals[0]) / (len(arrivals) - 1):.2f} ms"
-    click.echo(f"\n{speed}\n{latency}", err=True)
+    echo(f"\n{speed}\n{latency}", err=True)
 
 
 def _backend(model: Llama, specs: Sequence[fi_core.Spec]) -> str:
     dtype = str(model.dtype).removeprefix("torch.") + " with FP8 projections" * model.config.fp8
+    if model.ranks:
+        dtype += f", tensor-parallel over {model.ranks.size}"
     if not specs:
         return f"PyTorch references on the CPU, {dtype}"
     kernels = ", ".join(dict.fromkeys(f"{spec.name} ({spec.compiler})" for spec in specs))

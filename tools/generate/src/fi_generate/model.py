@@ -12,6 +12,7 @@ from fi_core.ops import fused_add_rmsnorm, gated_activation_fp8_blocks, rmsnorm,
 from fi_gemm import Prepared, Quantized, linear, prepare, quantize
 
 from .config import ModelConfig
+from .parallel import Ranks, share_of
 
 # (layer index, q, k, v) -> the attention output. Each is [tokens, heads, head size], before any Q/K norm and RoPE.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -48,11 +49,17 @@ class Layer:
 
 
 class Llama:
-    """A model whose weights are allocated but not yet set: see `load_weights` and `randomize_weights`."""
+    """A model whose weights are allocated but not yet set: see `load_weights` and `randomize_weights`.
 
-    def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device | str) -> None:
+    With `ranks`, it is this process's share of the model, and `self.config` has the sizes of that share.
+    """
+
+    def __init__(
+        self, config: ModelConfig, dtype: torch.dtype, device: torch.device | str, ranks: Ranks | None = None
+    ) -> None:
         empty = partial(torch.empty, dtype=dtype, device=device)
-        self.config = config
+        self.ranks, self.whole_config = ranks, config
+        self.config = config = share_of(config, ranks.size) if ranks else config
         self.embedding = empty(config.vocab_size, config.hidden_size)
         self.layers = [Layer(config, empty) for _ in range(config.layers)]
         self.final_norm = empty(config.hidden_size)
@@ -82,8 +89,7 @@ class Llama:
             # One more launch costs less than widening an FP8 weight to meet 16-bit rows.
             x = layer.output(quantize(x, "fp8_1x128", column_major_scales=True) if config.fp8 else x)
             x = layer.mlp(self._norm(x, residual, layer.mlp_norm))
-        fused_add_rmsnorm(x, residual, self.final_norm, config.norm_eps)
-        return x
+        return self._add_and_norm(x, residual, self.final_norm)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.lm_head(hidden_states)
@@ -92,10 +98,14 @@ class Llama:
         """Add `x` to any `residual` in place, and return the norm of the sum as a projection takes it."""
         eps = self.config.norm_eps
         if self.config.fp8:
+            if self.ranks and residual is not None:
+                self.ranks.sum(x)
             return Quantized("fp8_1x128", *rmsnorm_fp8_blocks(x, weight, eps, residual=residual))
-        if residual is None:
-            return rmsnorm(x, weight, eps)
-        fused_add_rmsnorm(x, residual, weight, eps)
+        return rmsnorm(x, weight, eps) if residual is None else self._add_and_norm(x, residual, weight)
+
+    def _add_and_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+        """`x` comes from an output or down projection, so each rank has only a term of it."""
+        (self.ranks.sum_and_norm if self.ranks else fused_add_rmsnorm)(x, residual, weight, self.config.norm_eps)
         return x
 
 

@@ -56,6 +56,8 @@ class Runner:
         tokens = sample(
             logits, temperature=step.temperature, top_k=step.top_k, top_p=step.top_p, seed=step.seed, offset=step.offset
         )
+        if self.model.ranks:
+            self.model.ranks.agree(tokens)
         return Output(logits, tokens)
 
     def capture_graphs(self) -> None:

@@ -9,7 +9,7 @@ def sum_in_place(total: torch.Tensor, group: str | None) -> None:
 
 
 def _named(group: str) -> "torch.distributed.ProcessGroup":
-    return torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    return torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
 
 
 def _all_to_all(input: torch.Tensor, stats: torch.Tensor, group: str | None) -> tuple[torch.Tensor, torch.Tensor]:

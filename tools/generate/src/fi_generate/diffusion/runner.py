@@ -80,6 +80,8 @@ class BlockRunner:
 
         offset = state.start + filled  # grows with each step that draws, whatever the batch and the length of a round
         denoise_step(logits, tokens, mask_id, self.rule, temperature=state.temperature, seed=state.seed, offset=offset)
+        if self.model.ranks:
+            self.model.ranks.agree(tokens)
         state.canvas.scatter_(1, columns, tokens)
         state.start.copy_(stop.where((filled == size) & (stop < state.end), state.start))
         return logits
