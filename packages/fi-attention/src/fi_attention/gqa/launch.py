@@ -6,6 +6,7 @@ import secrets
 import torch
 from torch import Tensor
 
+from fi_attention.gqa.pieces import merge_pieces, plan_pieces
 from fi_attention.gqa.schedule import schedule
 from fi_core import Gpu
 
@@ -75,14 +76,9 @@ def attention(
 
     # The Hopper kernel scales scores after taking their maximum.
     ways = (hopper, general) if hopper and scale > 1e-30 and gpu.has(hopper.kernels.attend) else (general,)
-    for kernels, grid, plan_shape, partials_shape, section in ways:
-        plan, partials = q.new_empty(plan_shape, dtype=torch.int32), q.new_empty(partials_shape, dtype=torch.float32)
-        slots, heads, _, _ = partials_shape
-        if section:
-            gpu.launch(
-                kernels.plan, (min(requests + 1, 4 * gpu.card.sm_count), 1, 1), k, q_indptr, *tables, plan, errors,
-                block, window, requests, q_shape[0], heads, kernels.workers, slots,
-            )  # fmt: skip
+    for way in ways:
+        kernels, grid, _, _, section = way
+        plan, partials = plan_pieces(gpu, way, q, k, (q_indptr, *tables), errors, block, window, requests)
         if kernels is general.kernels:
             gpu.launch(
                 kernels.attend, grid, q, k, v, None, None, page_ids, mask_bits, *tensors, plan, partials, *numbers,
@@ -94,6 +90,5 @@ def attention(
         ):  # fmt: skip
             del plan, partials  # or both ways' scratch would be held at once
             continue
-        if slots > 1:
-            gpu.launch(kernels.merge, (3 * gpu.card.sm_count, 1, 1), plan, partials, out, lse)
+        merge_pieces(gpu, way, plan, partials, out, lse)
         return

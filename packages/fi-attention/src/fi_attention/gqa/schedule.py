@@ -41,6 +41,10 @@ class Pieces(NamedTuple):
     partials_shape: tuple[int, int, int, int]
     section: int  # or 0, for no planner
 
+    @property
+    def may_split(self) -> bool:
+        return self.partials_shape[0] > 1
+
 
 class Schedule(NamedTuple):
     """The ways to run a call, best first."""

@@ -102,6 +102,7 @@ class Planned(NamedTuple):
     rows: int
     group: int
     workers: int  # blocks of the attention kernel that run at once
+    mergers: int  # the same, of the merge
     direct_requests: int = 32  # that a Hopper block can describe with no planner, the padding included
 
 
@@ -178,7 +179,7 @@ def planned(
         dict(GROUP=group, FEW_ROWS=min(512 // next_power_of_2(layer.v_size), rows // 4, 16)),
         dict(maxnreg=168),  # left to itself, the assembler spills to fit more blocks
     )
-    return Planned(plan, attend, merge, rows, group, blocks_per_sm * layer.card.sm_count)
+    return Planned(plan, attend, merge, rows, group, blocks_per_sm * layer.card.sm_count, 3 * layer.card.sm_count)
 
 
 @functools.cache

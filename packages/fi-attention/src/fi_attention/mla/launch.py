@@ -5,16 +5,18 @@ import math
 import torch
 from torch import Tensor
 
+from fi_attention.gqa.pieces import merge_pieces, plan_pieces
 from fi_attention.gqa.schedule import Pieces
 from fi_attention.mla.schedule import schedule
 from fi_core import Gpu
 
 _LOG2_E = math.log2(math.e)
+_NO_MASK = (None,) * 4  # the planner's offsets and bits
 
 
 def _is_built(gpu: Gpu, way: Pieces) -> bool:
     """A bundle holds the merge only if some call used it."""
-    return gpu.has(way.kernels.attend) and (way.partials_shape[0] <= 1 or gpu.has(way.kernels.merge))
+    return gpu.has(way.kernels.attend) and (not way.may_split or gpu.has(way.kernels.merge))
 
 
 def latent_attention(
@@ -63,14 +65,9 @@ def latent_attention(
 
     # The Hopper kernel scales scores after taking their maximum.
     ways = (hopper, general) if hopper and scale > 1e-30 and _is_built(gpu, hopper) else (general,)
-    for kernels, grid, plan_shape, partials_shape, section in ways:
-        plan, partials = q.new_empty(plan_shape, dtype=torch.int32), q.new_empty(partials_shape, dtype=torch.float32)
-        splits, heads, _, _ = partials_shape
-        if section:
-            gpu.launch(
-                kernels.plan, (min(requests + 1, 4 * gpu.card.sm_count), 1, 1), k, q_indptr, *tables,
-                None, None, None, None, plan, errors, block, -1, requests, q_shape[0], heads, kernels.workers, splits,
-            )  # fmt: skip
+    for way in ways:
+        kernels, grid, _, _, section = way
+        plan, partials = plan_pieces(gpu, way, q, k, (q_indptr, *tables, *_NO_MASK), errors, block, -1, requests)
         if kernels is general.kernels:
             gpu.launch(
                 kernels.attend, grid, q, k, None, q_rope, k_rope, table, None, *tensors, plan, partials, errors,
@@ -82,7 +79,5 @@ def latent_attention(
         ):  # fmt: skip
             del plan, partials  # or both ways' scratch would be held at once
             continue
-        if splits > 1:
-            blocks = gpu.card.sm_count * (3 if kernels is general.kernels else 1)
-            gpu.launch(kernels.merge, (blocks, 1, 1), plan, partials, out, lse)
+        merge_pieces(gpu, way, plan, partials, out, lse)
         return

@@ -49,4 +49,4 @@ def hopper(layer: Layer, requests_per_lane: int) -> Planned | None:
         compiler="cute",
     )
     kernels = planned(layer, attend, TEAM_ROWS, group, _TILE_KEYS, 1, _PARTIAL_COST)
-    return kernels._replace(merge=merge, direct_requests=32 * requests_per_lane)
+    return kernels._replace(merge=merge, mergers=layer.card.sm_count, direct_requests=32 * requests_per_lane)
