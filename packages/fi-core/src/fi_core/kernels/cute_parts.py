@@ -269,13 +269,30 @@ def prefetch_row(address, size, predicate):
         cute.arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[address + offset], predicate=predicate)
 
 
+def _access(size):
+    """The type of an access to `size` bytes, and how many registers it takes."""
+    return (f"u{8 * size}", 1) if size <= 4 else (f"v{size // 4}.u32", size // 4)
+
+
+def load_bytes(space, address, size):
+    kind, count = _access(size)
+    instruction = f"ld.{space}.{kind} {_registers('w', 0, count)}, [{{$r0}}];"
+    words = cute.arch.inline_ptx(instruction, write_only_types=[Int32] * count, read_only_args=[address])
+    return list(words) if count > 1 else [words]
+
+
+def store_bytes(space, address, size, words, predicate=None):
+    kind, count = _access(size)
+    instruction = f"st.{space}.{kind} [{{$r0}}], {_registers('r', 1, 1 + count)};"
+    cute.arch.inline_ptx(instruction, read_only_args=[address, *map(Int32, words)], predicate=predicate)
+
+
 def load_shared(address):
-    instruction = f"ld.shared.v4.b32 {_registers('w', 0, 4)}, [{{$r0}}];"
-    return cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 4, read_only_args=[address])
+    return load_bytes("shared", address, 16)
 
 
 def store_shared(address, words):
-    cute.arch.inline_ptx(f"st.shared.v4.b32 [{{$r0}}], {_registers('r', 1, 5)};", read_only_args=[address, *words])
+    store_bytes("shared", address, 16, words)
 
 
 def send_words(address, words, barrier):

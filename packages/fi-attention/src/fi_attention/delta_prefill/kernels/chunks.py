@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from fi_attention.delta_prefill.kernels.sequences import find_piece, load_rows, rows_at
+from fi_core.kernels.curves import softplus
 from fi_core.kernels.parts import at, report, wait_for_inputs
 
 # The kinds of `factors`. A chunk's decay is the entry of its last token.
@@ -48,9 +49,7 @@ def _gates(g, beta, A_log, dt_bias, token, end, head):
     alpha, strength = _load_gate(g, token, end, head), _load_gate(beta, token, end, head)
     if A_log is not None:
         x = alpha + tl.load(at(dt_bias, (head,))).to(tl.float32)
-        small = tl.exp(-tl.abs(x))
-        softplus = tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
-        alpha, strength = tl.exp(-tl.exp(tl.load(at(A_log, (head,)))) * softplus), tl.sigmoid(strength)
+        alpha, strength = tl.exp(-tl.exp(tl.load(at(A_log, (head,)))) * softplus(x)), tl.sigmoid(strength)
     return tl.where(token < end, alpha, 1.0), tl.where(token < end, strength, 0.0)
 
 

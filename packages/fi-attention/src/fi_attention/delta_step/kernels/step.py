@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fi_core.kernels import parts
+from fi_core.kernels.curves import softplus
 from fi_core.kernels.parts import at, prefetch_to_l2, report, wait_for_inputs
 
 
@@ -49,7 +50,7 @@ def _advance(tile, loaded, rate, bias, scale, NORMALIZE: tl.constexpr):
     """The new tile and the output. No sum waits for another: all use the old tile, and q and k as they came."""
     q, k, v, a, b = [x.to(tl.float32) for x in loaded]
     a += bias
-    alpha = tl.exp(-rate * tl.where(a > 20.0, a, tl.log(1.0 + tl.exp(a))))
+    alpha = tl.exp(-rate * softplus(a))
     k_factor = 1.0
     if NORMALIZE:
         k_factor = tl.rsqrt(tl.sum(k * k) + 1e-6)

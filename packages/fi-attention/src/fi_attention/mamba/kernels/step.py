@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fi_attention.mamba.kernels.slots import find_slot, packed_tokens
+from fi_core.kernels.curves import softplus
 from fi_core.kernels.parts import at, report, wait_for_inputs
 
 
@@ -32,14 +33,6 @@ def _load_token(x, dt, B, C, z, sequence, token, head, rows, step_rows, columns)
 def _only_if(condition, mask):
     """`condition & mask`, which the interpreter cannot take for a scalar condition."""
     return mask & (tl.zeros(mask.shape, tl.int32) + tl.where(condition, 1, 0) != 0)
-
-
-@triton.jit
-def _softplus(x):
-    power = tl.exp(tl.minimum(x, 20.0))
-    total = 1 + power
-    # The second term gives back what the sum rounded away, which is most of a small step.
-    return tl.where(x <= 20, tl.log(total) + (power - (total - 1)) / total, x)
 
 
 @triton.jit
@@ -118,7 +111,7 @@ def update_states(
 
         inputs, steps = inputs.to(tl.float32), steps.to(tl.float32) + bias
         if SOFTPLUS:
-            steps = _softplus(steps)
+            steps = softplus(steps)
         values = values * tl.exp(steps * rate.to(tl.float32)) + steps * inputs * writes.to(tl.float32)
         if UPDATES:
             if KEEPS_EACH or not SEVERAL:

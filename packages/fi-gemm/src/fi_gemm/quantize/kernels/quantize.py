@@ -2,8 +2,8 @@ import triton
 import triton.language as tl
 
 from fi_core.kernels.block_scaling import quantize_blocks, quantize_tensor, reciprocal, to_fp32
+from fi_core.kernels.curves import silu
 from fi_core.kernels.parts import at, report, wait_for_inputs
-from fi_core.ops.activation.kernels.gated import silu
 from fi_gemm.quantize.kernels.tiles import height, in_runs, in_scales, own_or_only, runs, tile_origin, width
 
 RUN = tl.constexpr(16)

@@ -1,28 +1,10 @@
 import triton
 import triton.language as tl
 
+from fi_core.kernels.curves import activate
 from fi_core.kernels.parts import wait_for_inputs
 from fi_core.kernels.rows import in_rows, row_tile
 from fi_core.ops.norm.kernels.quantized import store_quantized
-
-ROOT_HALF = tl.constexpr(0.5**0.5)
-TANH_SLOPE = tl.constexpr(1.5957691216057308)  # 2 sqrt(2 / pi), since (1 + tanh(y)) / 2 is sigmoid(2 y)
-
-
-@triton.jit
-def silu(x):
-    return x * tl.sigmoid(x)
-
-
-@triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
-    if ACTIVATION == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * ROOT_HALF)
-    elif ACTIVATION == "gelu_tanh":
-        x *= tl.sigmoid(x * (TANH_SLOPE + TANH_SLOPE * 0.044715 * x * x))
-    else:
-        x = silu(x)
-    return x
 
 
 @triton.jit

@@ -3,9 +3,9 @@ import triton.language as tl
 
 from fi_core.kernels import parts
 from fi_core.kernels.block_scaling import to_fp32
+from fi_core.kernels.curves import activate
 from fi_core.kernels.parts import at, wait_for_inputs
 from fi_core.kernels.rows import in_rows, row_tile
-from fi_core.ops.activation.kernels.gated import activate
 from fi_core.ops.norm.kernels.quantized import store_quantized
 
 

@@ -7,7 +7,15 @@ no warp gets more than one exchange ahead, for which two buffers are enough.
 import cutlass
 from cutlass import Float32, Int32, const_expr, cute
 
-from fi_core.kernels.cute_parts import address_in_block, ceil_div, computed_here, pick, send_words
+from fi_core.kernels.cute_parts import (
+    address_in_block,
+    ceil_div,
+    computed_here,
+    load_bytes,
+    pick,
+    send_words,
+    store_bytes,
+)
 from fi_core.ops.resident.kernels.lanes import across_lanes, add, sum_of_lanes
 from fi_core.ops.resident.kernels.layout import (
     BINS,
@@ -19,7 +27,6 @@ from fi_core.ops.resident.kernels.layout import (
     SM_WARPS,
     Layout,
 )
-from fi_core.ops.resident.kernels.memory import load_bytes, store_bytes
 
 _OF_RECORDS, _OF_HISTOGRAMS = range(2)
 _HALF = 2 * BINS  # bytes of a histogram

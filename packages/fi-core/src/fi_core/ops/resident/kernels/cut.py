@@ -9,7 +9,7 @@ import math
 import cutlass
 from cutlass import Boolean, Float32, Int32, Uint32, const_expr, cute
 
-from fi_core.kernels.cute_parts import computed_here, pick, running_sum
+from fi_core.kernels.cute_parts import computed_here, load_bytes, pick, running_sum, store_bytes
 from fi_core.ops.resident.kernels.lanes import (
     BEYOND,
     MINUS_INFINITY,
@@ -24,7 +24,6 @@ from fi_core.ops.resident.kernels.lanes import (
     value_of,
 )
 from fi_core.ops.resident.kernels.layout import BINS, EACH, GROUP, VERDICT
-from fi_core.ops.resident.kernels.memory import load_bytes, store_bytes
 from fi_core.ops.resident.kernels.settings import as_they_are
 
 _WHOLE_MASS = 2.0**30  # masses are added as integers, so that their order does not matter

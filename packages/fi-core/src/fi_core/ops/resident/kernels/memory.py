@@ -3,29 +3,7 @@
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from fi_core.kernels.cute_parts import pack_pair
-
-
-def _operands(role, first, count):
-    return "{" + ", ".join(f"{{${role}{first + index}}}" for index in range(count)) + "}"
-
-
-def _kind(size):
-    """The type of an access to `size` bytes, and how many registers it takes."""
-    return (f"u{8 * size}", 1) if size <= 4 else (f"v{size // 4}.u32", size // 4)
-
-
-def load_bytes(space, address, size):
-    kind, count = _kind(size)
-    instruction = f"ld.{space}.{kind} {_operands('w', 0, count)}, [{{$r0}}];"
-    words = cute.arch.inline_ptx(instruction, write_only_types=[Int32] * count, read_only_args=[address])
-    return list(words) if count > 1 else [words]
-
-
-def store_bytes(space, address, size, words, predicate=None):
-    kind, count = _kind(size)
-    instruction = f"st.{space}.{kind} [{{$r0}}], {_operands('r', 1, count)};"
-    cute.arch.inline_ptx(instruction, read_only_args=[address, *map(Int32, words)], predicate=predicate)
+from fi_core.kernels.cute_parts import load_bytes, pack_pair, store_bytes
 
 
 def load_values(space, address, dtype, count):

@@ -9,7 +9,7 @@ import math
 import cutlass
 from cutlass import Float32, Int32, Int64, const_expr, cute
 
-from fi_core.kernels.cute_parts import copy_or_zero, copy_word, divide, pick
+from fi_core.kernels.cute_parts import copy_or_zero, copy_word, divide, load_bytes, pick
 from fi_core.ops.resident.kernels.lanes import (
     BEYOND,
     across_lanes,
@@ -23,7 +23,7 @@ from fi_core.ops.resident.kernels.lanes import (
     value_of,
 )
 from fi_core.ops.resident.kernels.layout import EACH, GROUP
-from fi_core.ops.resident.kernels.memory import load_bytes, load_values, store_values
+from fi_core.ops.resident.kernels.memory import load_values, store_values
 
 
 class Row:

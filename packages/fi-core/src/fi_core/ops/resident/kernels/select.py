@@ -5,12 +5,12 @@ import math
 import cutlass
 from cutlass import Boolean, Int32, Int64, const_expr, cute
 
-from fi_core.kernels.cute_parts import load_or_zero, pick, report, running_sum
+from fi_core.kernels.cute_parts import load_bytes, load_or_zero, pick, report, running_sum, store_bytes
 from fi_core.ops.resident.kernels.cluster import Cluster, RowKernel
 from fi_core.ops.resident.kernels.cut import Cutter
 from fi_core.ops.resident.kernels.lanes import MINUS_INFINITY, across_lanes, add, choose, value_of
 from fi_core.ops.resident.kernels.layout import EACH, GROUP
-from fi_core.ops.resident.kernels.memory import address_of, load_bytes, store_bytes
+from fi_core.ops.resident.kernels.memory import address_of
 from fi_core.ops.resident.kernels.row import Row
 
 _AT_ONCE = 4  # results of a lane, whose trips to the page table overlap

@@ -1,15 +1,14 @@
 """From sums to results: factors, bias and the activation. Sums are [rows of the weight, rows of x]."""
 
-import math
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from fi_core.kernels import curves
 from fi_core.kernels.parts import at
 from fi_gemm.quantize.kernels.tiles import own_or_only
 
-ROOT_HALF, TANH_SLOPE = tl.constexpr(math.sqrt(0.5)), tl.constexpr(math.sqrt(8 / math.pi))
 KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
 
@@ -68,16 +67,11 @@ def scale_and_shift(sums, x_factor, w_factor, bias, group, weight, rows, exists)
 def _curve(x, alpha, weight, ACTIVATION: tl.constexpr):
     if ACTIVATION == "relu2":
         x = tl.maximum(x, 0.0, KEEP_NAN)
-        share = x
-    elif ACTIVATION == "gelu":
-        share = 0.5 + 0.5 * tl.erf(x * ROOT_HALF)
-    elif ACTIVATION == "gelu_tanh":
-        share = tl.sigmoid(x * TANH_SLOPE * (1 + 0.044715 * x * x))
-    elif alpha is not None:
-        share = tl.sigmoid(x * _load_own(alpha, weight))
+        return x * x
+    elif ACTIVATION == "gelu" or ACTIVATION == "gelu_tanh" or alpha is None:
+        return curves.activate(x, ACTIVATION)
     else:
-        share = tl.sigmoid(x)
-    return x * share
+        return x * tl.sigmoid(x * _load_own(alpha, weight))
 
 
 @triton.jit
