@@ -69,6 +69,8 @@ def _write_pages(app: Sphinx) -> None:
 
 def _render_markdown(app: Sphinx, what: str, name: str, value: object, options: object, lines: list[str]) -> None:
     """Our docstrings are Markdown, which autodoc would read as reStructuredText."""
+    if lines and lines[0].startswith(("Alias for field number", "Create new instance of")):  # a named tuple's filler
+        lines.clear()
     if html := _markdown.render("\n".join(lines)):
         lines[:] = [".. raw:: html", "", *textwrap.indent(html, "   ").splitlines(), ""]
 

@@ -164,6 +164,18 @@ def test_nothing_undeclared_can_be_imported(repository, environment):
     assert output.split() == ["fi_attention", "fi_core", "torch"]
 
 
+def test_the_module_flashinfer_serves_what_is_installed_and_names_what_is_not(repository, environment):
+    compat = repository / "tools/flashinfer-compat"
+    install_wheels(environment, repository, "fi-core")
+    environment.install([compat], project(compat)["dependencies"])
+    with pytest.raises(RuntimeError, match=r"(?s)\[2, 8\].*needs the fi-gemm package"):
+        environment.python("""
+import flashinfer, torch
+print(flashinfer.rmsnorm(torch.ones(2, 8), torch.ones(8)).shape, flush=True)
+flashinfer.mm_bf16(torch.ones(2, 8), torch.ones(8, 8))
+""")
+
+
 def test_another_series_over_the_suite_warns_until_the_suite_is_replaced(repository, environment, tmp_path):
     clone = shutil.copytree(repository, tmp_path / "clone")
     environment.install(documented('"git+$REPO"', clone), declared("fi-suite"))

@@ -31,6 +31,7 @@ class Part(Protocol):
 
 
 def refuse_fp32_on_gpu(part: str, modules: Mapping[str, torch.nn.Module]) -> None:
+    """Raise `ValueError` if a module has fp32 matrices on a GPU."""
     for name, module in modules.items():
         # Sinks and other vectors may stay in fp32 in a 16-bit model.
         matrix = next((weight for weight in module.parameters() if weight.ndim > 1), None)
@@ -42,6 +43,7 @@ def refuse_fp32_on_gpu(part: str, modules: Mapping[str, torch.nn.Module]) -> Non
 
 
 def refuse_gradients(part: str, *tensors: torch.Tensor | None) -> None:
+    """Raise `ValueError` if autograd would need a backward pass for one of the tensors."""
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
         raise ValueError(
             f"an input of the {IMPLEMENTATION!r} {part} requires gradients, but the kernels have no backward pass: "
