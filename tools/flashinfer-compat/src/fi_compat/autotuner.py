@@ -72,3 +72,13 @@ def set_autotune_process_group(group: object) -> None:
 
 def get_autotune_process_group() -> object:
     return AutoTuner.get().process_group
+
+
+def map_to_hybrid_bucket_uncapped(x: int) -> int:
+    """Every token count is its own bucket."""
+    return x
+
+
+def get_hybrid_num_tokens_buckets(max_num_tokens: int, min_num_tokens: int = 1) -> tuple[int, ...]:
+    """vLLM hands these to `autotune`, for which one is enough."""
+    return (max_num_tokens,)

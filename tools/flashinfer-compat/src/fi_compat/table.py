@@ -2,7 +2,7 @@
 
 OPS, ATTENTION, GEMM, MOE = "fi_core.ops", "fi_attention", "fi_gemm", "fi_moe"
 WRAPPERS, UTILS, TUNING, JIT = "fi_compat.wrappers", "fi_compat.utils", "fi_compat.autotuner", "fi_compat.jit"
-PLACEHOLDERS = "fi_compat.placeholders"
+PLACEHOLDERS, DECLINED = "fi_compat.placeholders", "fi_compat.declined"
 
 _FP4 = {
     GEMM: """SfLayout block_scale_interleave fp4_quantize mxfp4_dequantize mxfp4_quantize nvfp4_block_scale_interleave
@@ -39,6 +39,7 @@ OPERATORS: dict[str, dict[str, str]] = {
         WRAPPERS: "BatchDecodeWithPagedKVCacheWrapper CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
         ATTENTION: f"""cudnn_batch_decode_with_kv_cache fast_decode_plan single_decode_with_kv_cache
         trtllm_batch_decode_with_kv_cache xqa_batch_decode_with_kv_cache {_MLA_DECODE}""",
+        UTILS: "get_device_sm_count",
     },
     "dllm": {
         "fi_dllm": """BatchBlockExtendPagedOffsetWrapper BatchBlockExtendRaggedOffsetWrapper batch_block_extend_cascade
@@ -82,9 +83,10 @@ OPERATORS: dict[str, dict[str, str]] = {
         rope_quantize_fp8_append_paged_kv_cache"""
     },
     "sampling": {
-        OPS: """chain_speculative_sampling min_p_sampling_from_probs sampling_from_logits sampling_from_probs softmax
+        OPS: """chain_speculative_sampling min_p_sampling_from_probs sampling_from_logits sampling_from_probs
         top_k_mask_logits top_k_renorm_probs top_k_sampling_from_probs top_k_top_p_sampling_from_logits
-        top_k_top_p_sampling_from_probs top_p_renorm_probs top_p_sampling_from_probs"""
+        top_k_top_p_sampling_from_probs top_p_renorm_probs top_p_sampling_from_probs""",
+        "fi_compat.sampling": "softmax",
     },
     "sparse": {ATTENTION: "BlockSparseAttentionWrapper"},
     "topk": {OPS: "TopKTieBreak top_k top_k_page_table_transform top_k_ragged_transform"},
@@ -96,15 +98,18 @@ OPERATORS: dict[str, dict[str, str]] = {
 
 OTHERS: dict[str, dict[str, str]] = {
     "api_logging": {"fi_core": "flashinfer_api"},
-    # SGLang imports this class at start-up with no fallback. Engines find no collective here, and keep their own.
-    "comm": {},
-    "comm.mnnvl": {PLACEHOLDERS: "CommBackend"},
+    "batch_invariant": {DECLINED: "is_supported_device"},
+    "batch_invariant.quantization.mx_api": {DECLINED: "MXFP8_QUANT_ARCHS"},
+    # SGLang imports these with no fallback, the class at start-up. Engines find no collective, and keep their own.
+    "comm.mnnvl": {PLACEHOLDERS: "CommBackend", DECLINED: "is_mnnvl_fabric_supported"},
     "compilation_context": {JIT: "CompilationContext"},
     "cute_dsl.blockscaled_gemm": {GEMM: "grouped_gemm_nt_masked"},
     "fp4_quantization": _FP4,
     "fp8_quantization": _FP8,
     "fused_moe.core": _FUSED_MOE,
-    "jit": {},
+    "fused_moe.utils": {TUNING: "get_hybrid_num_tokens_buckets map_to_hybrid_bucket_uncapped"},
+    "gdn_kernels.gdn_decode_bf16_state": {"fi_compat.delta_rule": "gated_delta_rule_mtp"},
+    "gemm.batch_invariant.api": {DECLINED: "MM_BF16_ARCHS MM_MXFP8_ARCHS"},
     "jit.core": {JIT: "check_cuda_arch logger"},
     "jit.env": {JIT: "FLASHINFER_WORKSPACE_DIR"},
     "quantization.fp4_quantization": _FP4,
@@ -121,12 +126,16 @@ OTHERS: dict[str, dict[str, str]] = {
 }
 
 
-def _by_name(row: dict[str, str]) -> dict[str, str]:
-    return {name: source for source, names in row.items() for name in names.split()}
+def _exports() -> dict[str, dict[str, str]]:
+    exports: dict[str, dict[str, str]] = {"flashinfer": {}}
+    for module, row in (OPERATORS | OTHERS).items():
+        path = "flashinfer"
+        for part in module.split("."):
+            names = exports.setdefault(path := f"{path}.{part}", {})
+        names.update((name, source) for source, words in row.items() for name in words.split())
+        if module in OPERATORS:
+            exports["flashinfer"].update((name, names[name]) for name in names if not name.startswith("_"))
+    return exports
 
 
-# Module, then name, then source.
-EXPORTS = {f"flashinfer.{module}": _by_name(row) for module, row in (OPERATORS | OTHERS).items()}
-EXPORTS["flashinfer"] = {
-    name: source for row in OPERATORS.values() for name, source in _by_name(row).items() if not name.startswith("_")
-}
+EXPORTS = _exports()  # by module, then by name: the source

@@ -10,6 +10,7 @@ from pathlib import Path
 WRAPPER = "<wrapper>"  # stands for a variable that holds one of the wrappers which its file uses
 _WRAPPER_METHODS = ("plan", "begin_forward", "run", "run_return_lse", "forward", "forward_return_lse")
 _CATCH_MISSING_NAMES = {"ImportError", "ModuleNotFoundError", "AttributeError", "Exception", "BaseException"}
+_IMPORTER = re.compile(r"import\w*$")
 Aliases = dict[str, str]
 
 
@@ -69,7 +70,7 @@ class _Finder:
             return parent and (f"{parent[0]}.{node.attr}", parent[1])
         if isinstance(node, ast.Call):  # an import by strings, as in `lazy_import("flashinfer.gemm", "mm_bf16")`
             words = [x.value for x in node.args if isinstance(x, ast.Constant) and isinstance(x.value, str)]
-            if words and "import" in ast.unparse(node.func) and _is_ours(name := ".".join(words)):
+            if words and _is_ours(name := ".".join(words)) and _IMPORTER.search(ast.unparse(node.func)):
                 return name, "flashinfer"
         return None
 
@@ -82,6 +83,8 @@ class _Finder:
         children: list[ast.AST] = list(ast.iter_child_nodes(node))
         match node:
             case ast.Import():
+                for item in node.names:
+                    self.share(item.name, item.asname or item.name)
                 for item in (x for x in node.names if _is_ours(x.name)):
                     aliases[item.asname or "flashinfer"] = item.name if item.asname else "flashinfer"
                     add(item.name)
@@ -92,6 +95,8 @@ class _Finder:
                         add(f"{module}.{item.name}")
                     elif name := self.exported.get(module, {}).get(item.name):
                         aliases[item.asname or item.name] = name
+                    else:
+                        self.share(f"{module}.{item.name}", item.asname or item.name)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
                 own = {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
                 aliases = {alias: name for alias, name in aliases.items() if alias not in own}
@@ -121,6 +126,9 @@ class _Finder:
                     add(f"{WRAPPER}.{node.attr}", WRAPPER)
         for part in children:
             self.walk(part, aliases, has_fallback, at_import)
+
+    def share(self, module: str, alias: str) -> None:
+        self.shared.update({f"{alias}.{key}": name for key, name in self.exported.get(module, {}).items()})
 
     def is_on_wrapper(self, node: ast.expr) -> bool:
         """Types are not followed. Engines call these variables wrappers."""
