@@ -290,8 +290,10 @@ def check_sharded_keys_merge_to_the_attention(device):
         o, lse = attention(q, k[rank::size].clone(), v[rank::size].clone(), return_lse=True)
         o, lse = exchange(*(x.unflatten(1, (size, -1)).transpose(1, 2) for x in (o, lse[..., None])))
         merged, _ = merge_states(o.transpose(1, 2), lse[..., 0].transpose(1, 2))
-        whole = scaled_dot_product_attention(*(x.double().transpose(0, 1) for x in (q, k, v))).transpose(0, 1)
-        assert_matches(merged, whole.chunk(size, 1)[rank])
+        mine = [x.transpose(0, 1).chunk(size)[rank] for x in (q, k, v)]
+        exact = scaled_dot_product_attention(*(x.double() for x in mine))
+        in_16_bits = (mine[0] @ mine[1].mT / 8).softmax(-1) @ mine[2]
+        assert_matches(merged.transpose(0, 1), exact, in_16_bits)
 
 
 def check_the_manuals_examples(device):

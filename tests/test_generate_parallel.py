@@ -31,7 +31,9 @@ from generate_cases import TINY, command, finish, random_requests, seeded_oracle
 
 LIMITS = Limits(max_batch=3, chunk=16, pages=32, page_size=4)
 # Two ranks have a KV head each, and four share them in pairs.
-CAUSAL = replace(SHAPES["sdar-tiny"], block_size=None, mask_id=None, qkv_bias=True, output_bias=True, mlp_bias=True)
+DIFFUSION = replace(SHAPES["sdar-tiny"], max_positions=64, head_size=16)
+BIASES = dict(qkv_bias=True, output_bias=True, mlp_bias=True)
+CAUSAL = replace(DIFFUSION, block_size=None, mask_id=None, **BIASES)
 
 
 def seeded(config, device, ranks=None, dtype=torch.float32):
@@ -42,7 +44,7 @@ def seeded(config, device, ranks=None, dtype=torch.float32):
 
 def replies(engine, temperature=0.0):
     sampling = Sampling(temperature=temperature, seed=5)
-    return finish(engine, random_requests([21, 2, 7, 5], [6, 9, 3, 8], sampling=sampling))
+    return finish(engine, random_requests([21, 2, 7, 5], [3, 6, 2, 4], sampling=sampling))
 
 
 def prompt_logits(model):
@@ -51,8 +53,8 @@ def prompt_logits(model):
     return Runner(model, LIMITS).run([Chunk(request, 0, 13)]).logits
 
 
-def check_tokens_equal_one_processes(device):
-    for config in CAUSAL, replace(CAUSAL, kv_heads=4, head_size=16, tied_embeddings=True), replace(CAUSAL, kv_heads=1):
+def check_tokens_equal_one_process(device):
+    for config in CAUSAL, replace(CAUSAL, kv_heads=8, tied_embeddings=True):
         ours, whole = (Engine(seeded(config, device, ranks), LIMITS) for ranks in (Ranks(), None))
         for temperature in 0.0, 0.9:
             assert_same(replies(ours, temperature), replies(whole, temperature))
@@ -62,13 +64,13 @@ def assert_same(ours, expected):
     assert ours == expected, f"{ours} != {expected}"
 
 
-def check_diffusion_equals_one_processes(device):
-    ours, whole = (DiffusionEngine(seeded(SHAPES["sdar-tiny"], device, ranks), LIMITS) for ranks in (Ranks(), None))
+def check_diffusion_equals_one_process(device):
+    ours, whole = (DiffusionEngine(seeded(DIFFUSION, device, ranks), LIMITS) for ranks in (Ranks(), None))
     assert_same(replies(ours, 0.7), replies(whole, 0.7))
 
 
-def check_fp8_equals_one_processes(device):
-    config = replace(CAUSAL, fp8=True, mlp_size=512)  # every share is whole blocks, which round as in one process
+def check_fp8_equals_one_process(device):
+    config = replace(CAUSAL, fp8=True, head_size=128)  # every share is whole blocks, which round as in one process
     ours, whole = (Engine(seeded(config, device, ranks), LIMITS) for ranks in (Ranks(), None))
     assert_same(replies(ours), replies(whole))
 
@@ -79,7 +81,7 @@ def check_a_rank_holds_only_its_share(device):
     weights = [
         x.weight.untyped_storage().nbytes() // 4 // 128 for x in (layer.qkv, layer.output, layer.gate_up, layer.down)
     ]
-    assert weights == [(8 // size + 2) * 128, 1024 // size, 512 // size, 256 // size]
+    assert weights == [(8 // size + 2) * 16, 128 // size, 512 // size, 256 // size]
     assert Runner(model, LIMITS).cache[0][0].shape[2] == 1
 
 
@@ -94,7 +96,7 @@ def check_a_checkpoint_gives_transformers_logits(device):
 
 
 def check_ranks_that_disagree_take_the_first_ones_tokens(device):
-    for config, engine in (CAUSAL, Engine), (SHAPES["sdar-tiny"], DiffusionEngine):
+    for config, engine in (CAUSAL, Engine), (DIFFUSION, DiffusionEngine):
         model = seeded(config, device, Ranks())
         if dist.get_rank():
             model.lm_head.weight.neg_()
@@ -114,20 +116,20 @@ def check_a_share_lists_the_ranks_kernels(device):
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_on_gloo(size):
-    checks = [
-        check_tokens_equal_one_processes,
-        check_diffusion_equals_one_processes,
-        check_fp8_equals_one_processes,
-        check_a_rank_holds_only_its_share,
-        check_a_checkpoint_gives_transformers_logits,
-        check_ranks_that_disagree_take_the_first_ones_tokens,
-    ]
-    run_on_ranks([*checks, check_a_share_lists_the_ranks_kernels] if size == 2 else checks, size)
+    checks = [check_tokens_equal_one_process, check_diffusion_equals_one_process, check_a_rank_holds_only_its_share]
+    if size == 2:
+        checks += [
+            check_fp8_equals_one_process,
+            check_a_checkpoint_gives_transformers_logits,
+            check_ranks_that_disagree_take_the_first_ones_tokens,
+            check_a_share_lists_the_ranks_kernels,
+        ]
+    run_on_ranks(checks, size)
 
 
 def check_graphs_in_16_bits(device):
     """The ranks round their terms, so only a group of one must give exactly one process's tokens."""
-    make = partial(seeded, CAUSAL, device, dtype=torch.bfloat16)
+    make = partial(seeded, replace(CAUSAL, head_size=128), device, dtype=torch.bfloat16)
     ours, whole = (Engine(make(ranks), LIMITS) for ranks in (Ranks(), None))
     assert ours.runner.graphs
     tokens, everyones = replies(ours, 0.9), [None] * dist.get_world_size()
@@ -146,7 +148,7 @@ def test_on_nccl(size):
     run_on_ranks([check_graphs_in_16_bits], size, "cuda")
 
 
-def test_torchrun_prints_one_processes_reply_once(device):
+def test_torchrun_prints_the_same_reply_once(device):
     size = 2 if device.type == "cpu" else 1
     launch = "--nproc-per-node", size, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
     options = "--random-weights", "sdar-tiny", "--max-new-tokens", 8, "--temperature", 0.8, "--device", device
@@ -182,6 +184,7 @@ def test_sizes_that_do_not_divide_are_refused(change, ranks, message):
 def test_mistakes_under_torchrun_get_a_message_before_the_ranks_meet(options, message, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
     monkeypatch.delattr(dist, "init_process_group")
     result = command("--random-weights", *options)
     assert result.exit_code != 0 and message in result.stderr

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 import torch
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 import fi_core
 from fi_dllm import Rule
@@ -19,7 +20,7 @@ from .diffusion.runner import diffusion_kernel_specs
 from .diffusion.scheduler import Blocks, BlockScheduler
 from .engine import Engine
 from .model import Llama
-from .parallel import share_of, torchrun_ranks, torchrun_size
+from .parallel import is_first_process, share_of, torchrun_ranks, torchrun_size
 from .runner import kernel_specs
 from .scheduler import Limits, Request, Sampling
 from .weights import randomize_weights
@@ -125,6 +126,10 @@ def main(
     has_rule = any(option is not None for option in (threshold, count, entropy_budget))
     rule = Rule(at_least=count or 1, above=threshold, budget=entropy_budget) if has_rule else DEFAULT_RULE
 
+    echo: Callable[..., None] = click.echo
+    if not is_first_process():
+        echo = _say_nothing
+        disable_progress_bars()
     checkpoint = None if shape else Checkpoint(name or DEMO_MODEL)
     config = checkpoint.config if checkpoint else SHAPES[str(shape)]
     config = replace(config, fp8=fp8, block_size=block_size or config.block_size)
@@ -158,7 +163,6 @@ def main(
         for index, prompt in enumerate(encoded)
     ]
     with torchrun_ranks(device) as ranks, fi_core.record_specs() as specs:
-        echo = _say_nothing if ranks and ranks.rank else click.echo
         if checkpoint is None:
             model = Llama(config, number_type, device, ranks)
             randomize_weights(model, seed)

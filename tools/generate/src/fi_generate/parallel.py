@@ -53,6 +53,10 @@ def torchrun_size() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if dist.is_available() and dist.is_torchelastic_launched() else None
 
 
+def is_first_process() -> bool:
+    return torchrun_size() is None or os.environ["RANK"] == "0"
+
+
 @contextlib.contextmanager
 def torchrun_ranks(device: str) -> Iterator[Ranks | None]:
     """Join torchrun's other processes, each on its own GPU if `device` is "cuda". Without torchrun, give None."""
