@@ -64,8 +64,8 @@ def vllm_answers(wheel):
     probes = Source(wheel, "vllm/utils/flashinfer.py", envs=envs, current_platform=platform)
     names = probes.run("def ", "_DEFAULT_CUDA_HOME")
     answers = {name: probe() for name, probe in names.items() if name.startswith("has_fl") and not _takes_any(probe)}
-    for name, expected in VLLM_FINDS.items():
-        yield f"{name}, of {len(answers)} probes run", answers[name], expected
+    for name, expected in VLLM_FINDS.items():  # the others need only not raise
+        yield name, answers[name], expected
     names["warn_if_flashinfer_kernels_missing"]()
 
     backend = Source(wheel, "vllm/v1/attention/backends/flashinfer.py").run("_MM_PREFIX")

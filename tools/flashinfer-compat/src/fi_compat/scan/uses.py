@@ -64,8 +64,8 @@ class _Finder:
         if isinstance(node, ast.Name):
             return (aliases[node.id],) * 2 if node.id in aliases else None
         if isinstance(node, ast.Attribute):
-            if name := self.shared.get(ast.unparse(node)):
-                return name, name
+            if shared := self.shared.get(ast.unparse(node)):
+                return shared, shared
             parent = self.meaning(node.value, aliases)
             return parent and (f"{parent[0]}.{node.attr}", parent[1])
         if isinstance(node, ast.Call):  # an import by strings, as in `lazy_import("flashinfer.gemm", "mm_bf16")`
