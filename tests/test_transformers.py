@@ -160,6 +160,16 @@ def test_an_encoder_and_a_decoder_with_cross_attention(device):
     assert counts(report) == (3, 0, 0)
 
 
+def test_a_model_that_extends_its_mask():
+    sizes = dict(n_routed_experts=2, num_experts_per_tok=2, moe_intermediate_size=32, q_lora_rank=32, o_lora_rank=32)
+    kinds = dict(layer_types=["compressed_sparse_attention"] * 2, mlp_layer_types=["moe"] * 2)
+    config = transformers.DeepseekV4Config(**GQA | dict(num_key_value_heads=1), **sizes, **kinds, sliding_window=5)
+    config._attn_implementation = config._experts_implementation = "eager"
+    model, tokens = seed_weights(transformers.DeepseekV4ForCausalLM(config)), prompts("none")[0]
+    report = check_against_eager(model, lambda model: model(tokens).logits, CPU)
+    assert counts(report)[:2] == (2, 2)
+
+
 @pytest.mark.parametrize("padding", ["none", "left"])
 def test_block_diffusion(padding, device):
     text = GQA | dict(sliding_window=6, global_head_dim=128, num_experts=4, top_k_experts=2, moe_intermediate_size=32)

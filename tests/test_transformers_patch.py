@@ -20,6 +20,7 @@ from fi_bench.measure import measure
 from fi_core.jit import builder
 from fi_core.transformers import patch, register
 from transformers_cases import (
+    BASE,
     SETTINGS,
     check_against_eager,
     eager,
@@ -192,8 +193,9 @@ def test_a_norm_is_replaced_only_if_it_computes_the_same(formula, is_same):
             transformers.BloomConfig(vocab_size=96, hidden_size=32, n_layer=1, n_head=2)
         ),
         lambda: transformers.T5EncoderModel(transformers.T5Config(vocab_size=96, d_model=32, d_ff=32, num_layers=1)),
+        lambda: transformers.DogeForCausalLM(transformers.DogeConfig(**BASE)),
     ],
-    ids=["bloom", "t5"],
+    ids=["bloom", "t5", "doge"],
 )
 def test_a_model_with_biased_scores_keeps_its_attention(make):
     report = check_against_eager(seed_weights(make()), lambda model: model(TOKENS, attention_mask=MASK)[0], CPU)

@@ -32,7 +32,7 @@ def register() -> None:
 
 
 def propose(model: Any) -> Change:
-    layers: dict[str, Any] = {name: module for name, module in model.named_modules() if hasattr(module, "has_gate")}
+    layers: dict[str, Any] = {name: module for name, module in model.named_modules() if _calls_the_hook(module)}
     kept = {
         name: f"{type(module).__name__} does not use transformers' ExpertsInterface"
         for name, module in model.named_modules()
@@ -72,6 +72,11 @@ def run_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     rows = grouped_linear(mid, w2, b2, indptr=indptr).where(ids[:, None] < len(w1), 0)
     by_slot = torch.empty_like(rows).index_copy_(0, slots, rows).view(*top_k_index.shape, rows.shape[1])
     return (by_slot * top_k_weights[..., None].float()).sum(1).to(hidden_states.dtype)
+
+
+def _calls_the_hook(module: torch.nn.Module) -> bool:
+    """transformers' decorator of experts leaves these marks."""
+    return hasattr(module, "has_gate") and hasattr(module, "is_concatenated")
 
 
 def _parameters(module: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:

@@ -11,6 +11,7 @@ from fi_attention.transformers.masks import plan_step
 from fi_core.transformers.parts import IMPLEMENTATION, Change, refuse_fp32_on_gpu
 
 _OTHER_KERNELS = "_supports_attention_backend", "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn"
+_BIASES = {"position_bias", "prepare_dynamic_mask"}  # as in T5 and Doge
 
 
 def register() -> None:
@@ -33,9 +34,13 @@ def propose(model: Any) -> Change:
     return Change(layers, kept, lambda: model.set_attn_implementation(IMPLEMENTATION))
 
 
-def _calls_the_hook(module: torch.nn.Module) -> bool:
+def _names_in_forward(module: torch.nn.Module) -> tuple[str, ...]:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    return () if code is None else code.co_names + code.co_varnames
+
+
+def _calls_the_hook(module: torch.nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in _names_in_forward(module)
 
 
 def _why_not(model: Any) -> str | None:
@@ -45,7 +50,6 @@ def _why_not(model: Any) -> str | None:
             is_open = any(getattr(part, flag, False) for flag in _OTHER_KERNELS)
             if not (is_open and part._can_set_attn_implementation()):
                 return f"{type(part).__name__} supports only its own attention"
-    # These layers add a learned bias to their scores.
-    if any(getattr(module, "has_relative_attention_bias", False) for module in model.modules()):
-        return "the model has a relative position bias"
+        if _calls_the_hook(part) and not _BIASES.isdisjoint(_names_in_forward(part)):
+            return f"{type(part).__name__} adds a bias to its scores"
     return None

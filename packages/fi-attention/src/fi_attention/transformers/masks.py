@@ -25,6 +25,7 @@ def plan_step(
     local_size: int | None = None,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
     config: Any = None,
     **_: Any,
 ) -> Tensor:
@@ -33,7 +34,7 @@ def plan_step(
     window = local_size if local_size and _is_window(mask_function, local_size) else 0
     diagonal = q_offset - kv_offset if is_causal or window else None
     is_interval = diagonal is not None or mask_function is masking_utils.bidirectional_mask_function
-    has_indexer = getattr(config, "index_topk", None) is not None  # which reads the mask itself
+    has_indexer = getattr(config, "index_topk", None) is not None  # such models compute with eager's mask
 
     if is_interval and q_length > 1 and not has_indexer:
         if attention_mask is None:
@@ -47,7 +48,9 @@ def plan_step(
         mask_function=mask_function, attention_mask=attention_mask, allow_is_causal_skip=False, use_vmap=use_vmap,
         device=device,
     )  # fmt: skip
-    return visible if has_indexer else plan_visible(visible[:, 0], diagonal)
+    if has_indexer:
+        return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+    return plan_visible(visible[:, 0], diagonal)
 
 
 def plan_layer(mask: Tensor | None, indices: Tensor | None, query: Tensor, keys: int, is_causal: bool) -> Tensor:

@@ -71,6 +71,12 @@ def _setup(
     return call
 
 
+def _weight_bytes(settings: Mapping[str, Any]) -> int:
+    heads = settings["num_attention_heads"] + settings["num_key_value_heads"]
+    layer = 2 * heads * settings["head_dim"] + 3 * settings["intermediate_size"]
+    return int(2 * settings["hidden_size"] * (settings["num_hidden_layers"] * layer + settings["vocab_size"]))
+
+
 def row_of(name: str, settings: Mapping[str, Any], step: Step) -> Row:
     setup = partial(_setup, settings, step)
 
@@ -86,6 +92,8 @@ def row_of(name: str, settings: Mapping[str, Any], step: Step) -> Row:
         expect=expect,
         ours=partial(setup, None),
         peers={"sdpa": partial(setup, ()), "(attention only)": partial(setup, ["attention"])},
+        nbytes=_weight_bytes(settings) if step.is_static else 0,
+        picks_weights=step.is_static,
         host_time=not step.is_static,
     )
 
