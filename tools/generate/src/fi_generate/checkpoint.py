@@ -83,6 +83,7 @@ class Checkpoint:
         if Path(self.name).is_dir():
             return Path(self.name)
         try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns))
+            # One worker reuses the first connection. New ones overflow on the huge HF_HUB_ETAG_TIMEOUT of some mirrors.
+            return Path(snapshot_download(self.name, allow_patterns=patterns, max_workers=1))
         except Exception as error:  # the Hub's errors and its HTTP client's share no base class
             raise DownloadError(f"model {self.name!r} is not a folder and could not be downloaded: {error}") from error
