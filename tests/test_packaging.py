@@ -11,7 +11,8 @@ from packaging.utils import canonicalize_name
 
 from checkout import PACKAGES, ROOT, project
 
-PUBLIC_MODULES = [*(package.name.replace("-", "_") for package in PACKAGES), "fi_core.ops"]
+CORE_MODULES = ["fi_core.ops", "fi_core.comm", "fi_core.transformers"]
+PUBLIC_MODULES = [*(package.name.replace("-", "_") for package in PACKAGES), *CORE_MODULES]
 each_package = pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
 
 
