@@ -1,6 +1,7 @@
 import importlib
 import importlib.util
 import json
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,8 @@ from fi_compat.listing import tables
 from fi_compat.table import EXPORTS, PLACEHOLDERS
 from fi_core import ops
 from flashinfer import autotuner, utils
+
+PAGE = Path(__file__).parents[3] / "docs/migration.md"
 
 
 @pytest.mark.parametrize("name", EXPORTS)
@@ -38,9 +41,23 @@ def test_every_adapter_of_the_families_is_offered():
 def test_what_is_not_offered_is_absent_in_the_usual_ways():
     assert importlib.util.find_spec("flashinfer.moe_ep") is None
     assert not hasattr(flashinfer, "recurrent_kda")
-    assert flashinfer.comm.__all__ == []
+    assert not hasattr(flashinfer.comm, "allreduce_fusion")
     with pytest.raises(ImportError):
         from flashinfer.comm import allreduce_fusion  # noqa: F401
+
+
+def test_questions_that_models_ask_with_no_fallback_are_answered_no():
+    from flashinfer.comm import init_tp_moe_finalize_rmsnorm, mnnvl
+
+    ranks = mnnvl.TorchDistBackend(group=None)
+    answers = [
+        mnnvl.all_ranks_agree(ranks, mnnvl.is_multicast_supported(0)),
+        init_tp_moe_finalize_rmsnorm(None),
+        flashinfer.topk.can_implement_filtered_topk(),
+    ]
+    assert answers == [False] * 3
+    with pytest.raises(NotImplementedError, match="local"):
+        mnnvl.all_ranks_agree(ranks, True)
 
 
 def test_a_placeholder_raises_when_it_is_called():
@@ -57,8 +74,14 @@ def test_the_version_meets_the_pin_and_the_parsers_of_engines():
 
 
 def test_the_migration_page_has_todays_tables():
-    page = (Path(__file__).parents[3] / "docs/migration.md").read_text()
+    page = PAGE.read_text()
     assert page.endswith(f"\n\n{tables()}\n"), "end the page with the output of `python -m fi_compat table`"
+
+
+def test_the_migration_page_asks_an_index_for_flashinfer_only_to_go_back():
+    words = " ".join(re.findall(r"pip install ([^`#\n]*)", PAGE.read_text())).split()
+    assert [x for x in words if re.match("fi[-_]|flashinfer", x)] == ["flashinfer-python==0.7.8.post1"]
+    assert {x for x in words if x.startswith("-")} == {"--no-deps"}  # reinstalling or upgrading would replace torch
 
 
 def test_the_helpers_answer_as_flashinfers_do():

@@ -48,6 +48,14 @@ class Layer:
             flashinfer.rope.reraised
         except AttributeError:
             raise RuntimeError
+        try:
+            flashinfer.rope.not_an_import
+        except ImportError:
+            pass
+        try:
+            from flashinfer.rope import not_an_attribute
+        except (AttributeError, ModuleNotFoundError):
+            pass
 """,
 }
 GAPS = {
@@ -60,6 +68,8 @@ GAPS = {
     "<wrapper>.run(of_a_method=)",
     "<wrapper>._attribute",
     "flashinfer.rope.reraised",
+    "flashinfer.rope.not_an_import",
+    "flashinfer.rope.not_an_attribute",
 }
 
 
@@ -91,6 +101,14 @@ def test_only_an_excuse_for_its_file_covers_an_import_at_load(wheel, scope, expe
     excuses.write_text(f"[[excuse]]\nwhy = 'Made up'\nreached = false\n{scope}\n")
     result = check(wheel, "--excuses", excuses)
     assert result == expected
+
+
+@pytest.mark.parametrize("file", ["vllm/models/nemotron_h/nvidia/model.py", "sglang/kernels/ops/gemm/bmm.py"])
+def test_a_new_gap_in_what_common_models_load_is_not_excused(tmp_path, file):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("from flashinfer import new_name")
+    result = check(tmp_path)
+    assert result == (1, {"flashinfer.new_name"})
 
 
 @pytest.mark.parametrize("name", [".", "notes.txt"])

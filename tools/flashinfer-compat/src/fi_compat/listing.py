@@ -29,5 +29,5 @@ def tables() -> str:
     lines = ["| Submodule | Names | Served by |", "|---|---|---|"]
     lines += [f"| {', '.join(modules)} | {names} | {server} |" for (names, server), modules in rows.items()]
     lines += ["", "| What vLLM or SGLang uses, and is not offered | Can Hopper reach it? |", "|---|---|"]
-    lines += dict.fromkeys(f"| {x.why} | {'Yes' if x.reached else 'No'} |" for x in read_excuses())
+    lines += [f"| {x.why} | {'Yes' if x.reached else 'No'} |" for x in read_excuses()]
     return "\n".join(lines)

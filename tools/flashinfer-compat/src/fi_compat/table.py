@@ -89,7 +89,10 @@ OPERATORS: dict[str, dict[str, str]] = {
         "fi_compat.sampling": "softmax",
     },
     "sparse": {ATTENTION: "BlockSparseAttentionWrapper"},
-    "topk": {OPS: "TopKTieBreak top_k top_k_page_table_transform top_k_ragged_transform"},
+    "topk": {
+        OPS: "TopKTieBreak top_k top_k_page_table_transform top_k_ragged_transform",
+        DECLINED: "can_implement_filtered_topk",
+    },
     "trtllm_low_latency_gemm": {GEMM: "prepare_low_latency_gemm_weights"},
     "xqa": {ATTENTION: "xqa xqa_mla"},
     "autotuner": {TUNING: "AutoTuner autotune get_autotune_process_group set_autotune_process_group"},
@@ -100,8 +103,12 @@ OTHERS: dict[str, dict[str, str]] = {
     "api_logging": {"fi_core": "flashinfer_api"},
     "batch_invariant": {DECLINED: "is_supported_device"},
     "batch_invariant.quantization.mx_api": {DECLINED: "MXFP8_QUANT_ARCHS"},
-    # SGLang imports these with no fallback, the class at start-up. Engines find no collective, and keep their own.
-    "comm.mnnvl": {PLACEHOLDERS: "CommBackend", DECLINED: "is_mnnvl_fabric_supported"},
+    # Engines import these with no fallback. They find no collective, and keep their own.
+    "comm": {DECLINED: "init_tp_moe_finalize_rmsnorm"},
+    "comm.mnnvl": {
+        PLACEHOLDERS: "CommBackend",
+        DECLINED: "TorchDistBackend all_ranks_agree is_mnnvl_fabric_supported is_multicast_supported",
+    },
     "compilation_context": {JIT: "CompilationContext"},
     "cute_dsl.blockscaled_gemm": {GEMM: "grouped_gemm_nt_masked"},
     "fp4_quantization": _FP4,

@@ -1,6 +1,7 @@
 """Finds the places where a program's source uses `flashinfer`."""
 
 import ast
+import builtins
 import re
 import zipfile
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from pathlib import Path
 
 WRAPPER = "<wrapper>"  # stands for a variable that holds one of the wrappers which its file uses
 _WRAPPER_METHODS = ("plan", "begin_forward", "run", "run_return_lse", "forward", "forward_return_lse")
-_CATCH_MISSING_NAMES = {"ImportError", "ModuleNotFoundError", "AttributeError", "Exception", "BaseException"}
 _IMPORTER = re.compile(r"import\w*$")
 Aliases = dict[str, str]
+Errors = tuple[type, ...]
+_LOOKUP_ERRORS = ModuleNotFoundError, ImportError, AttributeError
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Use:
     line: int
     name: str
     through: str = "flashinfer"  # what an earlier use must have found, for this one to be reached
-    has_fallback: bool = False  # under a handler for a missing name, or only for type checkers
+    has_fallback: bool = False  # under a handler for the error that its absence raises, or only for type checkers
     at_import: bool = False
     positionals: int = 0
     keywords: tuple[str, ...] = ()
@@ -41,10 +43,10 @@ def _is_ours(name: str) -> bool:
     return re.fullmatch(r"flashinfer(\.\w+)*", name) is not None
 
 
-def _has_fallback(node: ast.Try) -> bool:
+def _survives(node: ast.Try, error: type) -> bool:
     for handler in node.handlers:
-        caught = set(re.findall(r"\w+", ast.unparse(handler.type))) if handler.type else _CATCH_MISSING_NAMES
-        if caught & _CATCH_MISSING_NAMES:
+        names = re.findall(r"\w+", ast.unparse(handler.type)) if handler.type else ["Exception"]
+        if any(getattr(builtins, name, None) in error.__mro__ for name in names):
             return not isinstance(handler.body[-1], ast.Raise)
     return False
 
@@ -74,11 +76,11 @@ class _Finder:
                 return name, "flashinfer"
         return None
 
-    def walk(self, node: ast.AST, aliases: Aliases, has_fallback: bool, at_import: bool) -> None:
-        def add(name: str, through: str = "flashinfer", call: ast.Call | None = None) -> None:
+    def walk(self, node: ast.AST, aliases: Aliases, handled: Errors, at_import: bool) -> None:
+        def add(error: type, name: str, through: str = "flashinfer", call: ast.Call | None = None) -> None:
             given = (0, ()) if call is None else (len(call.args), tuple(self.keywords(call)))
             line, is_eager = getattr(node, "lineno", 0), at_import and not isinstance(node, ast.Call)
-            self.uses.append(Use(self.file, line, name, through, has_fallback, is_eager, *given))
+            self.uses.append(Use(self.file, line, name, through, error in handled, is_eager, *given))
 
         children: list[ast.AST] = list(ast.iter_child_nodes(node))
         match node:
@@ -87,12 +89,12 @@ class _Finder:
                     self.share(item.name, item.asname or item.name)
                 for item in (x for x in node.names if _is_ours(x.name)):
                     aliases[item.asname or "flashinfer"] = item.name if item.asname else "flashinfer"
-                    add(item.name)
+                    add(ModuleNotFoundError, item.name)
             case ast.ImportFrom(module=str(module), level=0):
                 for item in node.names:
                     if _is_ours(module) and item.name != "*":
                         aliases[item.asname or item.name] = f"{module}.{item.name}"
-                        add(f"{module}.{item.name}")
+                        add(ImportError, f"{module}.{item.name}")
                     elif name := self.exported.get(module, {}).get(item.name):
                         aliases[item.asname or item.name] = name
                     else:
@@ -100,32 +102,33 @@ class _Finder:
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
                 own = {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
                 aliases = {alias: name for alias, name in aliases.items() if alias not in own}
-                has_fallback, at_import, self.keys = False, False, {}
-            case ast.Try() if _has_fallback(node):
+                handled, at_import, self.keys = (), False, {}
+            case ast.Try():
+                inside = tuple(x for x in _LOOKUP_ERRORS if x in handled or _survives(node, x))
                 for child in node.body:
-                    self.walk(child, aliases, True, at_import)
+                    self.walk(child, aliases, inside, at_import)
                 children = children[len(node.body) :]
             case ast.If() if ast.unparse(node.test).endswith("TYPE_CHECKING"):
                 for child in node.body:
-                    self.walk(child, aliases, True, at_import)
+                    self.walk(child, aliases, _LOOKUP_ERRORS, at_import)
                 children = list(node.orelse)
             case ast.Assign(targets=[target], value=value) | ast.AnnAssign(target=target, value=ast.expr() as value):
                 self.assign(target, value, aliases, at_import)
             case ast.Call(func=function):
                 if found := self.meaning(function, aliases):
-                    add(*found, node)
+                    add(AttributeError, *found, node)
                     children.remove(function)
                 elif found := self.meaning(node, aliases):
-                    add(found[0])
+                    add(ModuleNotFoundError, found[0])
                 elif self.is_on_wrapper(function) and function.attr in _WRAPPER_METHODS:  # type: ignore[attr-defined]
-                    add(f"{WRAPPER}.{function.attr}", WRAPPER, node)  # type: ignore[attr-defined]
+                    add(AttributeError, f"{WRAPPER}.{function.attr}", WRAPPER, node)  # type: ignore[attr-defined]
             case ast.Attribute(ctx=ast.Load()):
                 if found := self.meaning(node, aliases):
-                    return add(*found)
+                    return add(AttributeError, *found)
                 if self.is_on_wrapper(node) and node.attr.startswith("_"):
-                    add(f"{WRAPPER}.{node.attr}", WRAPPER)
+                    add(AttributeError, f"{WRAPPER}.{node.attr}", WRAPPER)
         for part in children:
-            self.walk(part, aliases, has_fallback, at_import)
+            self.walk(part, aliases, handled, at_import)
 
     def share(self, module: str, alias: str) -> None:
         self.shared.update({f"{alias}.{key}": name for key, name in self.exported.get(module, {}).items()})
@@ -160,6 +163,6 @@ def find_uses(sources: dict[str, str]) -> list[Use]:
         uses: list[Use] = []
         for file, tree in trees.items():
             finder, aliases = _Finder(file, exported, uses), Aliases()
-            finder.walk(tree, aliases, False, True)
+            finder.walk(tree, aliases, (), True)
             exported[file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")] = aliases
     return uses
