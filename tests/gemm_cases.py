@@ -14,7 +14,7 @@ import fi_gemm
 from fi_core.gpu import Gpu, gpu_finder, redirect
 from fi_core.sizes import round_up
 from fi_core.testing import assert_matches
-from fi_gemm.matmul import as_given
+from fi_gemm.parts import as_given
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

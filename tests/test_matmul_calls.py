@@ -7,7 +7,7 @@ import fi_core
 import fi_trace
 from fi_core.testing import assert_matches
 from fi_gemm import Quantized, grouped_linear, linear, prepare
-from fi_gemm.matmul import as_given
+from fi_gemm.parts import as_given
 from gemm_cases import BF16, E4M3, FP16, FP32, UNTOUCHED, Form, Problem, Side
 from gemm_forms import FP8_BLOCKS, MXFP4, OPTIONS, PLAIN, RAGGED, WIDENED
 from runtime_support import needs_compilers

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fi_attention.gqa import MAX_HEAD_SIZE, ROW_DTYPES, one_element
+from fi_attention.gqa import MAX_HEAD_SIZE
+from fi_attention.gqa.arguments import ROW_DTYPES, one_element
 from fi_core.checks import FLOATS, FP8S, check_integer
 
 DType = torch.dtype | str | None

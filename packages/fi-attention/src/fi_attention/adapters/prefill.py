@@ -20,7 +20,7 @@ from fi_attention.adapters.options import (
     window_of,
 )
 from fi_attention.adapters.tables import HostTables, Tables
-from fi_attention.gqa import ROW_DTYPES
+from fi_attention.gqa.arguments import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.kv_cache.layout import PagedCache, split_cache
 from fi_core import flashinfer_api, public

@@ -15,8 +15,6 @@ from fi_attention.gqa.mask import Mask, check_mask
 from fi_core import Operator, public
 from fi_core.checks import FP8S, check_integer, check_tensor
 
-__all__ = ["MAX_HEAD_SIZE", "ROW_DTYPES", "attention", "one_element"]
-
 MAX_HEAD_SIZE = 512
 _ONE_REQUEST, _NO_MASK = Batch(), Mask()
 _attention = Operator("attention", reference=reference.attention, launcher=launch.attention, writes=["out", "lse"])

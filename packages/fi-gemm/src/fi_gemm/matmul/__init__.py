@@ -11,7 +11,7 @@ from fi_gemm.matmul.piece import GATED, MULTIPLIED_AS_FP8
 from fi_gemm.matmul.weights import Prepared, as_given, prepare
 from fi_gemm.quantize import Quantized, check_float_dtype
 
-__all__ = ["Prepared", "as_given", "grouped_linear", "linear", "prepare"]
+__all__ = ["Prepared", "grouped_linear", "linear", "prepare"]
 
 # One launcher serves both. Groups that are read on the device may leave rows alone, so their reference reads `out`.
 _matmul = Operator("matmul", reference=reference.matmul, launcher=launch.matmul, writes=["out"])

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fi_attention.adapters.options import DType, as_dtype
 from fi_attention.adapters.tables import upload
-from fi_attention.gqa import ROW_DTYPES
+from fi_attention.gqa.arguments import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
 from fi_attention.kv_cache.layout import PagedCache, split_cache

@@ -16,7 +16,8 @@ from fi_attention.adapters.functions.arguments import (
     tree_mask,
 )
 from fi_attention.adapters.options import DType, Scale, product, refuse_unimplemented, window_of
-from fi_attention.gqa import ROW_DTYPES, attention
+from fi_attention.gqa import attention
+from fi_attention.gqa.arguments import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.kv_cache.layout import PagedCache
 from fi_core import public

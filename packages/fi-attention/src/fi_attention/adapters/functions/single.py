@@ -16,7 +16,8 @@ from fi_attention.adapters.options import (
     window_of,
 )
 from fi_attention.bits import packbits
-from fi_attention.gqa import ROW_DTYPES, attention
+from fi_attention.gqa import attention
+from fi_attention.gqa.arguments import ROW_DTYPES
 from fi_attention.gqa.mask import Mask
 from fi_core import public
 from fi_core.checks import FP8S, check_tensor

@@ -11,7 +11,7 @@ from fi_attention.adapters.base import Result
 from fi_attention.adapters.functions.arguments import check_restated, counts, output_rows, table_batch
 from fi_attention.adapters.mla.layer import Layer, check_planned, planned_layer, result_dtype
 from fi_attention.adapters.options import DType, Scale, as_dtype, check_choice, product, refuse_unimplemented
-from fi_attention.gqa import ROW_DTYPES
+from fi_attention.gqa.arguments import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.mla import latent_attention
 from fi_attention.mla.dimensions import LATENT_SIZES, SIZES_BY_WIDTH, check_latent_sizes

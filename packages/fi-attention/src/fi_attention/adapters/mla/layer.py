@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fi_attention.adapters.options import DType, as_dtype
-from fi_attention.gqa import ROW_DTYPES
+from fi_attention.gqa.arguments import ROW_DTYPES
 from fi_attention.mla.dimensions import check_latent_sizes
 from fi_core.checks import FP8S, check_integer, check_tensor
 

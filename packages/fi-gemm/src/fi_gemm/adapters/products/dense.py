@@ -19,7 +19,8 @@ from fi_gemm.adapters.products.operands import (
     shuffled,
     tiled,
 )
-from fi_gemm.matmul import Prepared, as_given, grouped_linear, linear
+from fi_gemm.matmul import Prepared, grouped_linear, linear
+from fi_gemm.matmul.weights import as_given
 from fi_gemm.quantize import Quantized, quantize
 from fi_gemm.quantize.value import FP4S
 
