@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fi_attention.gqa import launch, reference
-from fi_attention.gqa.arguments import ROW_DTYPES, check_rows, one_element
+from fi_attention.gqa.arguments import ROW_DTYPES, check_rows
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.kernels.work import MAX_KEYS
 from fi_attention.gqa.mask import Mask, check_mask
