@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers import masking_utils
 
+from fi_core.testing import assert_matches
 from fi_core.transformers import patch, register
 from fi_generate.cli import DEMO_MODEL
 from transformers_cases import (
@@ -212,8 +213,8 @@ def counting_backend(device):
     return backend, graphs
 
 
-def generated(model, padding="left", **options):
-    tokens, mask = prompts(padding, model.device)
+def generated(model, padding="left", rows=slice(None), **options):
+    tokens, mask = (x[rows] for x in prompts(padding, model.device))
     result = model.generate(
         tokens, attention_mask=mask, max_new_tokens=6, do_sample=False, return_dict_in_generate=True,
         output_logits=True, **options,
@@ -226,6 +227,28 @@ def generated(model, padding="left", **options):
 def test_generate_gives_eagers_tokens(kind, options):
     ours, theirs = (generated(model(kind), **options) for model in (patched, eager))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda make: dict(assistant_model=make("llama"), rows=[1]),
+        lambda make: dict(prompt_lookup_num_tokens=3, rows=[1], padding="holes"),
+        lambda make: dict(prefill_chunk_size=5, cache_implementation="static"),
+        lambda make: dict(num_beams=3, cache_implementation="static"),
+    ],
+    ids=["assistant", "lookup", "chunks", "beams"],
+)
+def test_other_ways_to_generate_give_eagers_tokens(options):
+    ours, theirs = (generated(make("gemma2"), **options(make)) for make in (patched, eager))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_autocast_is_as_close_as_eager():
+    ours, theirs, run = patched("llama"), eager("llama"), partial(stepwise_logits, padding="left")
+    with torch.autocast("cpu", torch.bfloat16):
+        result, baseline = run(ours), run(theirs)
+    assert_matches(result.flatten(), run(theirs).flatten(), baseline.flatten())
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3"])

@@ -14,6 +14,8 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fi_core
+from fi_attention.transformers import masks
+from fi_attention.transformers.layer import attend
 from fi_bench import timers
 from fi_bench.groups.transformers_models import Step, row_of
 from fi_bench.measure import measure
@@ -34,6 +36,10 @@ from transformers_cases import (
 
 CPU = torch.device("cpu")
 TOKENS, MASK = prompts("left")
+INKLING = BASE | dict(
+    head_dim=16, swa_head_dim=16, swa_num_attention_heads=4, swa_num_key_value_heads=2, sliding_window_size=5,
+    moe_intermediate_size=32, n_routed_experts=4, num_experts_per_tok=2,
+)  # fmt: skip
 
 
 def calls_of(function):
@@ -139,6 +145,19 @@ def test_copies_and_new_weights_take_effect():
         assert operators_of(twin) == {"attention", "experts", "rmsnorm"}
 
 
+def test_another_model_changes_only_if_it_shares_the_config():
+    model, apart = eager("mixtral"), eager("mixtral")
+    sharing = type(model)(model.config).requires_grad_(False)
+    patch(model)
+    assert (operators_of(apart), operators_of(sharing)) == (set(), {"attention", "experts"})
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_a_model_may_be_moved_after_the_patch(kind, device):
+    late, early = patched(kind).to(device, torch.bfloat16), patched(kind, device, torch.bfloat16)
+    torch.testing.assert_close(*(stepwise_logits(model, "left") for model in (late, early)), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("activation", ["swish", "gelu", "gelu_pytorch_tanh", "relu"])
 def test_each_activation_of_experts(activation, device):
     check_against_eager(eager("mixtral", hidden_act=activation), lambda model: model(TOKENS.to(device)).logits, device)
@@ -194,8 +213,9 @@ def test_a_norm_is_replaced_only_if_it_computes_the_same(formula, is_same):
         ),
         lambda: transformers.T5EncoderModel(transformers.T5Config(vocab_size=96, d_model=32, d_ff=32, num_layers=1)),
         lambda: transformers.DogeForCausalLM(transformers.DogeConfig(**BASE)),
+        lambda: transformers.InklingForCausalLM(transformers.InklingTextConfig(**INKLING)),
     ],
-    ids=["bloom", "t5", "doge"],
+    ids=["bloom", "t5", "doge", "inkling"],
 )
 def test_a_model_with_biased_scores_keeps_its_attention(make):
     report = check_against_eager(seed_weights(make()), lambda model: model(TOKENS, attention_mask=MASK)[0], CPU)
@@ -254,6 +274,19 @@ def test_attention_weights_in_the_config_are_refused():
 def test_what_attention_cannot_do_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         patched("llama")(TOKENS, **options)
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_bias_that_the_host_may_not_read_fails_its_row(queries, kernel_device, monkeypatch):
+    q, k, v = (torch.randn(3, 2, length, 64).to(kernel_device, torch.float16) for length in (queries, 5, 5))
+    mask = q.new_zeros(3, 1, queries, 5)
+    monkeypatch.setattr(masks, "is_capturing", lambda: queries > 1)
+    expected, _ = attend(None, q, k, v, mask)
+    mask[:2, 0, -1, 2] = -1
+    out, _ = attend(None, q, k, v, mask)
+    assert out[:2].isnan().all() and torch.equal(out[2], expected[2])
+    with pytest.raises(ValueError, match="attention: kv_"):
+        attend(None, q, k, v, mask) if queries == 1 else fi_core.check_errors()
 
 
 def test_wrong_arguments_are_refused():

@@ -38,6 +38,8 @@ def attend(
         if others.get(name) is not None:
             raise ValueError(f"{type(module).__name__} passes {name}, which our attention does not take")
     refuse_gradients("attention", query, key, value, s_aux)
+    if torch.is_autocast_enabled(backend := "cuda" if query.is_cuda else "cpu"):  # as torch's own attention does
+        query, key, value = (x.to(torch.get_autocast_dtype(backend)) for x in (query, key, value))
 
     (rows, heads, queries, _), keys = query.shape, key.shape[2]
     if is_causal is None:

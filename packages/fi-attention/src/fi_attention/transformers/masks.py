@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers import masking_utils
 
 from fi_attention.transformers.plan import all_keys, plan_spans, plan_visible
+from fi_core import check_errors
 from fi_core.cards import is_capturing
 from fi_core.checks import FLOATS, check_tensor
-
-_BIAS = "attention_mask holds a bias, but our attention takes only 0, and the dtype's minimum or -inf to hide a key"
+from fi_core.gpu import gpu_finder
 
 
 def plan_step(
@@ -56,11 +56,12 @@ def plan_step(
 def plan_layer(mask: Tensor | None, indices: Tensor | None, query: Tensor, keys: int, is_causal: bool) -> Tensor:
     """The plan for a layer whose mask may have come from elsewhere. `indices` are each query's chosen keys."""
     rows, _, queries, _ = query.shape
-    if indices is not None:
-        return plan_visible(_visible(mask, query, keys) & _chosen(indices, keys))
-    if mask is None:
+    if indices is None and mask is None:
         return plan_spans(all_keys(rows, keys, query.device), queries, 0 if is_causal and queries > 1 else None)
-    return mask if mask.dtype is torch.int32 and mask.ndim == 4 else plan_visible(_visible(mask, query, keys))
+    if indices is None and mask is not None and mask.dtype is torch.int32 and mask.ndim == 4:
+        return mask
+    visible, is_biased = _visible(mask, query, keys)
+    return plan_visible(visible if indices is None else visible & _chosen(indices, keys), is_bad=is_biased)
 
 
 def _may_read(tensor: Tensor) -> bool:
@@ -94,8 +95,8 @@ def _single_runs(padding: Tensor) -> Tensor | None:
     return None if has_holes else torch.cat([start, start + count], 1)
 
 
-def _visible(mask: Tensor | None, query: Tensor, keys: int) -> Tensor:
-    """A boolean or additive 4-D mask as `[B, 1 or queries, keys]` flags."""
+def _visible(mask: Tensor | None, query: Tensor, keys: int) -> tuple[Tensor, Tensor | None]:
+    """A boolean or additive 4-D mask as `[B, 1 or queries, keys]` flags, and any unchecked flags of biased rows."""
     shape = check_tensor("attention_mask", mask, (torch.bool, *FLOATS, torch.float64), 4)
     assert mask is not None
     rows, _, queries, _ = query.shape
@@ -105,16 +106,26 @@ def _visible(mask: Tensor | None, query: Tensor, keys: int) -> Tensor:
             f"attention_mask has shape {tuple(shape)}, but needs (1 or {rows}, 1, 1 or {queries}, {keys}), "
             "the same for every head"
         )
-    mask = mask[:, 0]
+    mask, is_biased = mask[:, 0], None
     if mask.dtype is not torch.bool:
         is_hidden = mask <= max(torch.finfo(mask.dtype).min, torch.finfo(query.dtype).min)
         mask = mask == 0
-        is_valid = (mask | is_hidden).all()
-        if not _may_read(mask) or (queries == 1 and mask.is_cuda):  # a decode step must not wait
-            torch._assert_async(is_valid, _BIAS)
-        elif not is_valid:
-            raise ValueError(_BIAS)
-    return mask.expand(rows, -1, -1)
+        is_biased = _refuse_bias(~(mask | is_hidden).flatten(1).all(1, keepdim=True), queries)
+    return mask.expand(rows, -1, -1), is_biased
+
+
+def _refuse_bias(is_biased: Tensor, queries: int) -> Tensor | None:
+    """Returns the flags if reading them must be left to the kernels, as in a decode step, which must not wait."""
+    if not _may_read(is_biased):
+        return is_biased
+    if queries == 1 and gpu_finder.get()(is_biased):
+        check_errors()  # of earlier layers and steps: transformers would never ask
+        return is_biased
+    if is_biased.any():
+        raise ValueError(
+            "attention_mask holds a bias, but our attention takes only 0, and the dtype's minimum or -inf to hide a key"
+        )
+    return None
 
 
 def _chosen(indices: Tensor, keys: int) -> Tensor:

@@ -57,16 +57,24 @@ def all_keys(rows: int, keys: int, device: torch.device | str) -> Tensor:
     return (torch.arange(2, device=device) * keys).expand(rows, 2)
 
 
-def plan_visible(visible: Tensor, diagonal: int | Tensor | None = None) -> Tensor:
-    """For any `[B, queries, keys]` flags. A `diagonal` promises that they are causal, which lets tiles be skipped."""
+def plan_visible(visible: Tensor, diagonal: int | Tensor | None = None, is_bad: Tensor | None = None) -> Tensor:
+    """For any `[B, queries, keys]` flags. A `diagonal` promises that they are causal, which lets tiles be skipped.
+
+    A row that `is_bad [B, 1]` gets a negative length, which the kernels report as they do any bad index.
+    """
     rows, queries, keys = visible.shape
+
+    def spoil(lengths: Tensor) -> Tensor:
+        return lengths if is_bad is None else lengths.masked_fill(is_bad, -1)
+
     if queries > 1:
-        return plan_spans(all_keys(rows, keys, visible.device), queries, diagonal, visible=visible)
+        start, end = all_keys(rows, keys, visible.device).chunk(2, 1)
+        return plan_spans(torch.cat([start, spoil(end)], 1), queries, diagonal, visible=visible)
     # One query's keys are a page table of page size 1. The hidden ones are then never read.
     counts = visible[:, 0].cumsum(1, dtype=torch.int32)
     index = torch.arange(max(rows, keys), dtype=torch.int32, device=visible.device)
     listed = torch.searchsorted(counts, index[:keys].repeat(rows, 1), right=True, out_int32=True)
-    return torch.cat([index[:rows, None], counts[:, -1:], listed], 1)[None, None]
+    return torch.cat([index[:rows, None], spoil(counts[:, -1:]), listed], 1)[None, None]
 
 
 def read_plan(plan: Tensor, rows: int, queries: int, keys: int, pitch: int) -> Sight:
@@ -86,7 +94,6 @@ def read_plan(plan: Tensor, rows: int, queries: int, keys: int, pitch: int) -> S
     bounds, owners, q_indptr, diagonals, bit_indptr = words[:header].view(_TABLES, -1).unbind()
     batch = Batch.ragged(bounds if rows == 1 else bounds.add(owners, alpha=pitch), q_indptr)
     # Blocks of one are the causal rule, with queries that need not end where their keys do.
-    mask = Mask.blocks(1, diagonals[:-1], bounds[:-1]) if kind == _CAUSAL else Mask()
-    if width > header:
-        mask = mask._replace(bits=words[header:].view(torch.uint8), indptr=bit_indptr)
-    return Sight(batch, mask, height - 2 if height > 1 else None)
+    blocks = (1, diagonals[:-1], bounds[:-1]) if kind == _CAUSAL else (None, None, None)
+    bits = (words[header:].view(torch.uint8), bit_indptr) if width > header else (None, None)
+    return Sight(batch, Mask(*blocks, *bits), height - 2 if height > 1 else None)
