@@ -103,6 +103,12 @@ def check_the_norm_into_any_outputs(device):
                 assert_equal(inputs[name], before[name])
 
 
+def check_a_residual_that_is_a_view_of_the_input(device):
+    layer = Layer(device)
+    exact = rms_norm((layer.sum + layer.input).double(), (WIDTH,), layer.weight.double(), EPS)
+    assert_matches(layer.call(1, residual_in=layer.input[:], norm_out=layer.input), exact)
+
+
 def check_the_weight_bias(device):
     layer = Layer(device)
     for weight_bias in 1.0, -0.5:
@@ -337,6 +343,7 @@ CHECKS = [
     check_the_sum,
     check_fp32_acc_rounds_once,
     check_the_norm_into_any_outputs,
+    check_a_residual_that_is_a_view_of_the_input,
     check_the_weight_bias,
     check_fp8,
     check_fp4,
@@ -386,6 +393,7 @@ def mistakes(device):
         (1, dict(rms_gamma=elsewhere[0]), ValueError, "rms_gamma is on meta"),
         (1, dict(rms_eps=None), TypeError, "rms_eps is a NoneType"),
         (1, dict(norm_out=x, residual_out=x), ValueError, "norm_out is also residual_out"),
+        (1, dict(norm_out=x, residual_out=x[:]), ValueError, "norm_out is also residual_out"),
         (2, {}, TypeError, "scale_factor is a NoneType"),
         (2, dict(scale_factor=0.0), ValueError, "scale_factor is 0.0"),
         (2, dict(scale_factor=x[0].float()), ValueError, "scale_factor has shape"),
@@ -421,6 +429,7 @@ def test_a_workspace_needs_a_process_group_unless_it_is_alone():
         (dict(cp_rank=1), ValueError, "cp_rank is 1"),
         (dict(out=torch.ones(3, 1, 8)), TypeError, "must be a pair"),
         (dict(out=(torch.ones(3, 1, 8),) * 2), ValueError, r"out\[1\] has shape"),
+        (dict(partial_o=torch.ones(3, 1, 2), out=(torch.ones(3, 1, 2),) * 2), ValueError, r"is also out\[1\]"),
     ],
 )
 def test_a_bad_exchange_is_refused(change, error, message):

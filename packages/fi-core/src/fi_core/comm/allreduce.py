@@ -8,7 +8,7 @@ from torch import Tensor
 from fi_core.api import public
 from fi_core.checks import FLOATS, check_integer, check_or_allocate, check_shape, check_tensor
 from fi_core.comm.enums import AllReduceFusionPattern as Pattern
-from fi_core.comm.operator import check_devices, collective
+from fi_core.comm.operator import check_apart, check_devices, collective
 from fi_core.comm.quantized import fp4_result, fp8_result
 from fi_core.comm.workspace import AllReduceFusionWorkspace
 from fi_core.ops.norm.operators import fused_add_rmsnorm, norm
@@ -93,8 +93,7 @@ def allreduce_fusion(
     options: dict[str, Any] = {}
     if pattern == Pattern.kARResidualRMSNorm:
         result = out = check_or_allocate("norm_out", norm_out, input.dtype, shape, input)
-        if out is residual_out:
-            raise ValueError("norm_out is also residual_out, but each needs its own tensor")
+        check_apart("norm_out", out, "residual_out", residual_out)
     elif pattern == Pattern.kARResidualRMSNormFP8Quant:
         result, out, options = fp8_result(input, quant_out, scale_factor)
     else:
@@ -104,8 +103,8 @@ def allreduce_fusion(
         quant_out=quant_out, scale_out=scale_out, scale_factor=scale_factor,
     )  # fmt: skip
 
-    # A caller's output may be residual_in, which is still to be read, so the sum goes only where that cannot be so.
-    is_free = not options and (norm_out is None or (norm_out is input and input is not residual_in))
+    # A caller's norm_out may be a view of residual_in, which is still to be read, unless that is the other output.
+    is_free = not options and (norm_out is None or (norm_out is input and residual_out is residual_in))
     total = out if is_free else input.new_empty(shape)
     _sum(input, total, workspace, fp32_acc)
     if residual_out is not residual_in:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fi_core.api import public
 from fi_core.checks import FLOATS, check_integer, check_or_allocate, check_shape, check_tensor
-from fi_core.comm.operator import check_devices, collective
+from fi_core.comm.operator import check_apart, check_devices, collective
 from fi_core.comm.workspace import find_group
 
 
@@ -37,6 +37,7 @@ def decode_cp_a2a_alltoall(
     o_out = check_or_allocate("out[0]", None if out is None else out[0], partial_o.dtype, shape, partial_o)
     stats_out = check_or_allocate("out[1]", None if out is None else out[1], torch.float32, found, softmax_stats)
     check_devices("partial_o", partial_o, **{"softmax_stats": softmax_stats, "out[0]": o_out, "out[1]": stats_out})
+    check_apart("out[0]", o_out, "out[1]", stats_out)
     _, _, name = find_group(group, "cp_size", cp_size, "cp_rank", cp_rank)
     collective(partial_o, softmax_stats, o_out, stats_out, False, cp_size, name)
     return o_out, stats_out

@@ -14,6 +14,13 @@ def check_devices(first_name: str, first: Tensor, **others: object) -> None:
             raise ValueError(f"{name} is on {other.device}, but must be on {first.device} with {first_name}")
 
 
+def check_apart(first_name: str, first: Tensor, second_name: str, second: Tensor) -> None:
+    """Refuse two outputs that are one tensor or, where there are addresses, start at the same one."""
+    has_address = not (torch.compiler.is_compiling() or first.is_meta) and first.numel() > 0
+    if first is second or (has_address and first.data_ptr() == second.data_ptr()):
+        raise ValueError(f"{first_name} is also {second_name}, but each needs its own tensor")
+
+
 @torch.no_grad()
 def _communicate(
     input: Tensor, stats: Tensor | None, out: Tensor, stats_out: Tensor | None, fp32_acc: bool, group: str | None
