@@ -1,12 +1,16 @@
 """Every tensor argument of every example, spoiled in turn. A kernel trusts the checks, so they must come first."""
 
 import inspect
+import re
+from functools import partial
 
 import pytest
 import torch
 
 import fi_core
 from fi_core.examples import Inputs
+from fi_core.ops import rmsnorm
+from fi_gemm import mm_bf16
 from runtime_support import EXAMPLES
 
 each_example = pytest.mark.parametrize("example", EXAMPLES.values(), ids=list(EXAMPLES))
@@ -44,29 +48,59 @@ def error_of(call):
     return None
 
 
-def is_refused_by_checks(call):
-    """A dry run has no reference to stumble over the mistake."""
+def refusal(call):
+    """The message of the checks, if they refuse. A dry run has no reference to stumble over the mistake."""
     with fi_core.dry_run("a100"):
-        return isinstance(error_of(call), ValueError | TypeError)
+        error = error_of(call)
+    return str(error) if isinstance(error, ValueError | TypeError) else ""
+
+
+def not_refused_by_name(calls):
+    return [(name, message) for name, call in calls if not re.search(rf"\b{name}\b", message := refusal(call))]
 
 
 @each_example
 def test_a_list_in_place_of_a_tensor_is_refused(example):
-    calls = spoiled(example(Inputs("cpu")), lambda x: [1.0])
-    assert [name for name, call in calls if not is_refused_by_checks(call)] == []
+    missed = not_refused_by_name(spoiled(example(Inputs("cpu")), lambda x: [1.0]))
+    assert missed == []
 
 
 @each_example
 def test_a_dtype_that_nothing_computes_in_is_refused(example):
     original = example(Inputs("cpu"))
-    calls = spoiled(original, lambda x: torch.zeros(x.shape, dtype=torch.complex64))
-    accepted = [name for name, call in calls if not is_refused_by_checks(call)]
-    assert len(accepted) == (original.func.__name__ in MOVE_ANY_DTYPE), accepted
+    missed = not_refused_by_name(spoiled(original, lambda x: torch.zeros(x.shape, dtype=torch.complex64)))
+    assert len(missed) == (original.func.__name__ in MOVE_ANY_DTYPE), missed
 
 
 @each_example
 def test_a_shape_that_passes_the_checks_is_one_that_the_reference_can_take(example):
     """It may still find an index out of range, as a kernel would."""
     calls = [pair for reshape in RESHAPES for pair in spoiled(example(Inputs("cpu")), reshape)]
-    errors = [(name, error_of(call)) for name, call in calls if not is_refused_by_checks(call)]
+    errors = [(name, error_of(call)) for name, call in calls if not refusal(call)]
     assert [(name, error) for name, error in errors if not isinstance(error, ValueError | None)] == []
+
+
+@each_example
+def test_a_written_tensor_may_not_repeat_its_memory(example):
+    """A kernel's blocks would race to write it."""
+    calls = []
+    with fi_core.observe(lambda call, proceed: (calls.append(call), proceed())):
+        example(Inputs("cpu"))()
+    for call in calls:
+        for name in call.operator.writes:
+            if (x := call.arguments[name]) is not None and x.numel() > 1:
+                arguments = {**call.arguments, name: x.as_strided(x.shape, [0] * x.ndim)}
+                message = refusal(partial(call.operator, *arguments.values()))
+                assert f"{name} has strides" in message
+
+
+def test_a_size_of_one_may_have_any_stride():
+    x, weight = torch.randn(1, 8), torch.ones(8)
+    out = rmsnorm(x, weight, out=torch.empty(16).as_strided((1, 8), (0, 2)))
+    torch.testing.assert_close(out, torch.nn.functional.rms_norm(x, (8,), eps=1e-6))
+
+
+def test_an_error_names_the_users_argument_beside_the_operators():
+    a, b = torch.ones(2, 8, dtype=torch.bfloat16), torch.ones(4, 8, dtype=torch.bfloat16, device="meta")
+    with pytest.raises(ValueError, match=r"w \(from b\) is on meta, but must be on cpu with x \(from a\)"):
+        mm_bf16(a, b.T)

@@ -162,7 +162,7 @@ CACHE = torch.zeros(PAGES, 2, 4, HEADS, SIZE, dtype=torch.float16)
         (dict(kv_layout="nhd"), ValueError, "kv_layout is 'nhd'"),
         (dict(kv_layout="HND"), ValueError, r"append_key has shape \(5, 3, 64\), but needs \(5, 4, 64\)"),
         (dict(paged_kv_cache=None), TypeError, "paged_kv_cache is a NoneType"),
-        (dict(paged_kv_cache=(CACHE[:, 0], None)), TypeError, "holds a Tensor and a NoneType"),
+        (dict(paged_kv_cache=(CACHE[:, 0], None)), TypeError, "a NoneType as v"),
         (dict(paged_kv_cache=CACHE[:, :1]), ValueError, "k and v on axis 1"),
         (dict(paged_kv_cache=(CACHE, CACHE)), ValueError, "both need 4 dimensions"),
         (dict(paged_kv_cache=(CACHE[:, 0], CACHE[1:, 1])), ValueError, "paged_kv_cache's v"),

@@ -6,16 +6,16 @@ import importlib.util
 import inspect
 import warnings
 from collections.abc import Callable
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any, TypeVar, overload
 
 from torch.compiler import is_compiling
 
 from fi_core import call_log, observers, settings
+from fi_core.callers import PUBLIC_NAMES, outermost_public_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 _INSTALL = "needs the fi-trace package: install it with `pip install ./packages/fi-trace` from a clone"
-_public_names: dict[CodeType, str] = {}
 
 
 def full_name(function: Callable[..., Any]) -> str:
@@ -46,11 +46,9 @@ class Function:
 
 
 def public_name(call: observers.Call) -> str:
-    """The outermost public function that is making `call`, read from the stack so that calls pay nothing for it."""
-    name, frame = call.operator.name, inspect.currentframe()
-    while frame and not isinstance(call.operator, Function):
-        name, frame = _public_names.get(frame.f_code, name), frame.f_back
-    return name
+    """The outermost public function that is making `call`."""
+    frame = None if isinstance(call.operator, Function) else outermost_public_frame()
+    return PUBLIC_NAMES[frame.f_code] if frame else call.operator.name
 
 
 def _fi_trace() -> ModuleType:
@@ -70,7 +68,7 @@ def _offer_fi_trace(function: F) -> F:
 
 def public(function: F) -> F:
     """Mark a library function that runs operators. Observers hook those, so the function itself is returned."""
-    _public_names[function.__code__] = full_name(function)
+    PUBLIC_NAMES[function.__code__] = full_name(function)
     return _offer_fi_trace(function)
 
 

@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
+from fi_core.callers import with_origin
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int32, torch.int64)
+
+
+def _either(choices: Sequence[object]) -> str:
+    return " or ".join(map(str, choices))
 
 
 def check_integer(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> int:
@@ -24,12 +30,12 @@ def check_integer(name: str, value: object, least: float = -math.inf, most: floa
 def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], *ranks: int) -> torch.Size:
     """Require a tensor with one of `dtypes` and, if any are given, one of `ranks`. Returns its shape."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}, but must be a tensor")
+        raise TypeError(f"{with_origin(name, value)} is a {type(value).__name__}, but must be a tensor")
     if value.dtype not in dtypes:
-        raise ValueError(f"{name} has dtype {value.dtype}, but needs {' or '.join(map(str, dtypes))}")
+        raise ValueError(f"{with_origin(name, value)} has dtype {value.dtype}, but needs {_either(dtypes)}")
     shape = value.shape
     if ranks and len(shape) not in ranks:
-        raise ValueError(f"{name} has shape {tuple(shape)}, but needs {' or '.join(map(str, ranks))} dimensions")
+        raise ValueError(f"{with_origin(name, value)} has shape {tuple(shape)}, but needs {_either(ranks)} dimensions")
     return shape
 
 
@@ -39,7 +45,26 @@ def check_shape(name: str, value: object, dtypes: Sequence[torch.dtype], shape: 
         return
     found = check_tensor(name, value, dtypes)
     if found != tuple(shape):
-        raise ValueError(f"{name} has shape {tuple(found)}, but needs {tuple(shape)}")
+        raise ValueError(f"{with_origin(name, value)} has shape {tuple(found)}, but needs {tuple(shape)}")
+
+
+def one_element(name: str, scale: Tensor) -> Tensor:
+    """Check that a scale is one fp32 element, and return it as a 1-D view."""
+    shape = check_tensor(name, scale, (torch.float32,))
+    if shape.numel() != 1:
+        raise ValueError(f"{with_origin(name, scale)} has shape {tuple(shape)}, but needs one element")
+    return scale if len(shape) == 1 else scale.view(1)
+
+
+def check_scale(name: str, scale: Tensor | float | None) -> Tensor | float:
+    """Return a positive, finite float, or `one_element` of a tensor, whose value the host cannot see."""
+    if isinstance(scale, Tensor):
+        return one_element(name, scale)
+    if not isinstance(scale, (float, Real)):
+        raise TypeError(f"{name} is a {type(scale).__name__}, but must be a float or a tensor")
+    if not 0 < scale < math.inf:
+        raise ValueError(f"{name} is {scale}, but must be positive and finite")
+    return float(scale)
 
 
 def check_or_allocate(

@@ -10,6 +10,7 @@ import torch
 from torch.compiler import is_compiling
 
 from fi_core import device_errors
+from fi_core.callers import with_origin
 from fi_core.gpu import gpu_finder
 from fi_core.observers import active as _observers
 from fi_core.observers import notify_unless_ignored
@@ -34,6 +35,7 @@ class Operator:
         parameters = inspect.signature(without_gpu).parameters
         self.parameters = tuple(parameters)
         self._floats = {name: x.annotation for name, x in parameters.items() if x.annotation in (float, float | None)}
+        self._written = [self.parameters.index(name) for name in writes]
         self.reads = tuple(inspect.signature(reference).parameters)
 
         without_gpu.__globals__ = launcher.__globals__  # type: ignore[attr-defined]  # infer_schema reads it
@@ -63,6 +65,9 @@ class Operator:
         notify_unless_ignored(self, arguments, self._run)
 
     def _run(self, arguments: tuple[Any, ...]) -> None:
+        for index in self._written:
+            if (x := arguments[index]) is not None and not x.is_contiguous() and 0 in x.stride():
+                self._refuse_repeats(self.parameters[index], x)
         gpu = gpu_finder.get()(arguments[0])
         if gpu is None:
             return self._run_reference(self.by_name(arguments))
@@ -84,6 +89,11 @@ class Operator:
     def by_name(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
         return dict(zip(self.parameters, arguments, strict=True))
 
+    def _refuse_repeats(self, name: str, x: torch.Tensor) -> None:
+        if any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)):
+            problem = f"has strides {x.stride()}, but is written, so its elements may not share memory"
+            raise ValueError(f"{self.name}: {with_origin(name, x)} {problem}")
+
     def _check_kinds(self, arguments: dict[str, Any]) -> torch.device:
         for name, kind in self._floats.items():
             if not isinstance(arguments[name], Real | kind):
@@ -91,5 +101,6 @@ class Operator:
         (first, device), *others = ((n, x.device) for n, x in arguments.items() if isinstance(x, torch.Tensor))
         for name, other in others:
             if other != device:
+                name, first = with_origin(name, arguments[name]), with_origin(first, arguments[first])
                 raise ValueError(f"{self.name}: {name} is on {other}, but must be on {device} with {first}")
         return device

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fi_attention.gqa import MAX_HEAD_SIZE
-from fi_attention.gqa.arguments import ROW_DTYPES, one_element
-from fi_core.checks import FLOATS, FP8S, check_integer
+from fi_attention.gqa.arguments import ROW_DTYPES
+from fi_core.checks import FLOATS, FP8S, check_integer, one_element
 
 DType = torch.dtype | str | None
 Scale = float | Tensor

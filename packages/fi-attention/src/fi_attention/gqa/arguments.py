@@ -3,16 +3,9 @@
 import torch
 from torch import Tensor
 
-from fi_core.checks import FLOATS, check_or_allocate, check_shape, check_tensor
+from fi_core.checks import FLOATS, check_or_allocate, check_shape, one_element
 
 ROW_DTYPES = (*FLOATS, torch.float8_e4m3fn)  # of q and out
-
-
-def one_element(name: str, scale: Tensor) -> Tensor:
-    """Check that a scale is one fp32 element, and return it as a 1-D view."""
-    if check_tensor(name, scale, (torch.float32,)).numel() != 1:
-        raise ValueError(f"{name} has shape {tuple(scale.shape)}, but must be a float or hold one element")
-    return scale if scale.ndim == 1 else scale.view(1)
 
 
 def check_rows(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fi_core.callers import with_origin
 from fi_core.checks import check_shape, check_tensor
 
 PagedCache = torch.Tensor | Sequence[torch.Tensor]
@@ -25,8 +26,8 @@ def split_cache(paged_kv_cache: PagedCache, kv_layout: str) -> tuple[torch.Tenso
         shape = paged_kv_cache.shape
         if len(shape) not in (4, 5) or shape[1] != 2:
             raise ValueError(
-                f"paged_kv_cache has shape {tuple(shape)}, but as one tensor it needs 5 dimensions "
-                "(or 4 for page size 1), with k and v on axis 1"
+                f"{with_origin('paged_kv_cache', paged_kv_cache)} has shape {tuple(shape)}, but as one tensor it "
+                "needs 5 dimensions (or 4 for page size 1), with k and v on axis 1"
             )
         if kv_layout == "HND" and len(shape) == 5:
             paged_kv_cache, kv_layout = paged_kv_cache.transpose(2, 3), "NHD"
@@ -35,16 +36,16 @@ def split_cache(paged_kv_cache: PagedCache, kv_layout: str) -> tuple[torch.Tenso
     elif isinstance(paged_kv_cache, (tuple, list)) and len(paged_kv_cache) == 2:
         k, v = paged_kv_cache
         if not (isinstance(k, torch.Tensor) and isinstance(v, torch.Tensor)):
-            raise TypeError(f"paged_kv_cache holds a {type(k).__name__} and a {type(v).__name__}, but needs tensors")
+            found = " and ".join(f"a {type(x).__name__} as {with_origin(name, x)}" for name, x in [("k", k), ("v", v)])
+            raise TypeError(f"paged_kv_cache holds {found}, but needs tensors")
     else:
-        raise TypeError(f"paged_kv_cache is a {type(paged_kv_cache).__name__}, but must be a tensor or a (k, v) pair")
+        name = with_origin("paged_kv_cache", paged_kv_cache)
+        raise TypeError(f"{name} is a {type(paged_kv_cache).__name__}, but must be a tensor or a (k, v) pair")
 
     rank = k.ndim
     if rank not in (3, 4) or v.ndim != rank:
-        raise ValueError(
-            f"paged_kv_cache has shapes {tuple(k.shape)} and {tuple(v.shape)}, "
-            "but both need 4 dimensions (or 3 for page size 1)"
-        )
+        found = " and ".join(f"{tuple(x.shape)} for {with_origin(name, x)}" for name, x in [("k", k), ("v", v)])
+        raise ValueError(f"paged_kv_cache has shapes {found}, but both need 4 dimensions (or 3 for page size 1)")
     if rank == 3:
         return k.unsqueeze(1), v.unsqueeze(1)
     return (k, v) if kv_layout == "NHD" else (k.transpose(1, 2), v.transpose(1, 2))

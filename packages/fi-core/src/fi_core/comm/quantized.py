@@ -1,13 +1,11 @@
 """Checks the arguments of the patterns that quantise, and turns them into those of the norm."""
 
-import math
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fi_core.checks import FP8S, check_or_allocate, check_shape, check_tensor
+from fi_core.checks import FP8S, check_or_allocate, check_scale, check_shape, check_tensor
 from fi_core.comm.enums import QuantizationSFLayout
 from fi_core.formats import tiled_shape
 from fi_core.ops.norm.outputs import fp4_data
@@ -20,7 +18,7 @@ def fp8_result(input: Tensor, quant_out: Tensor | None, scale_factor: Tensor | f
     if quant_out is None:
         quant_out = check_or_allocate("quant_out", None, torch.float8_e4m3fn, input.shape, input)
     check_shape("quant_out", quant_out, FP8S, input.shape)
-    scale = _checked_scale(scale_factor)
+    scale = check_scale("scale_factor", scale_factor)
     return quant_out, quant_out, {"format": "fp8", "scale" if isinstance(scale, Tensor) else "scale_value": scale}
 
 
@@ -39,23 +37,10 @@ def fp4_result(
     quant_out, codes = fp4_data("quant_out", quant_out, input, 16)
     rows, columns = input.shape[0], input.shape[1] // 16
     scales = _scale_bytes(scale_out, tiled_shape(rows, columns, "128x4") if is_tiled else (rows, columns), is_tiled)
-    scale = _checked_scale(scale_factor)
+    scale = check_scale("scale_factor", scale_factor)
     if not isinstance(scale, Tensor):
         scale = input.new_full((1,), scale, dtype=torch.float32)
     return quant_out, codes, dict(format="nvfp4", scale=scale, scales=scales, block_size=16, is_tiled=is_tiled)
-
-
-def _checked_scale(scale: Tensor | float | None) -> Tensor | float:
-    if isinstance(scale, Tensor):
-        shape = check_tensor("scale_factor", scale, (torch.float32,))
-        if scale.numel() != 1:
-            raise ValueError(f"scale_factor has shape {tuple(shape)}, but needs one element")
-        return scale.view(1)
-    if not isinstance(scale, (float, Real)):
-        raise TypeError(f"scale_factor is a {type(scale).__name__}, but must be a float or a tensor")
-    if not 0 < scale < math.inf:
-        raise ValueError(f"scale_factor is {scale}, but must be positive and finite")
-    return float(scale)
 
 
 def _scale_bytes(scale_out: Tensor | None, shape: tuple[int, int], is_tiled: bool) -> Tensor:

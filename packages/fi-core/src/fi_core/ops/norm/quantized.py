@@ -1,12 +1,9 @@
 """Norms that write FP8 or FP4."""
 
-from numbers import Real
-
-import torch
 from torch import Tensor
 
 from fi_core.api import public
-from fi_core.checks import FP8S, check_or_allocate, check_shape, check_tensor
+from fi_core.checks import FP8S, check_or_allocate, check_scale, check_shape, check_tensor, one_element
 from fi_core.ops.norm.operators import check_inputs, check_inputs_with_residual, norm
 from fi_core.ops.norm.outputs import FP4S, fp4_data, fp4_scales, fp8_block_outputs
 
@@ -123,27 +120,15 @@ def fused_rmsnorm_silu(
     return out
 
 
-def _one_scale(name: str, scale: Tensor) -> Tensor:
-    shape = check_tensor(name, scale, (torch.float32,))
-    if shape == (1,):
-        return scale
-    if scale.numel() != 1:
-        raise ValueError(f"{name} has shape {tuple(shape)}, but needs one element")
-    return scale.view(1)
-
-
 def _to_fp8(
     out: Tensor, input: Tensor, residual: Tensor | None, weight: Tensor, scale: Tensor | float, eps: float
 ) -> None:
     check_shape("out", out, FP8S, input.shape)
+    scale = check_scale("scale", scale)
     if isinstance(scale, Tensor):
-        norm(input, residual, weight, eps, out, format="fp8", scale=_one_scale("scale", scale))
-    elif not isinstance(scale, (float, Real)):
-        raise TypeError(f"scale is a {type(scale).__name__}, but must be a float or a tensor")
-    elif not scale > 0:
-        raise ValueError(f"scale is {scale}, but must be positive")
+        norm(input, residual, weight, eps, out, format="fp8", scale=scale)
     else:
-        norm(input, residual, weight, eps, out, format="fp8", scale_value=float(scale))
+        norm(input, residual, weight, eps, out, format="fp8", scale_value=scale)
 
 
 def _to_fp4(
@@ -166,7 +151,7 @@ def _to_fp4(
     if global_scale is not None:
         if format == "mxfp4":
             raise ValueError("global_scale was given, but only e4m3 scales have one, not ue8m0")
-        global_scale = _one_scale("global_scale", global_scale)
+        global_scale = one_element("global_scale", global_scale)
     y_fp4, data = fp4_data("y_fp4", y_fp4, input, block_size)
     block_scale, scales = fp4_scales(block_scale, input, format, block_size, is_tiled)
     norm(
