@@ -330,7 +330,7 @@ def test_report(tmp_path):
     assert "| one | 1.0 | 2.0 | fi | 16.0 | 8.00 |" in page
     assert "### Short rows\n\n`two` is *short*.\n" in page
     chart = (tmp_path / "first/page-h100.svg").read_text()
-    assert ">0.50<" in chart
+    assert ">2.00<" in chart
     assert chart == (tmp_path / "second/page-h100.svg").read_text()
 
 

@@ -1,5 +1,6 @@
 """Turns recorded results into the performance page and a chart for each card."""
 
+import statistics
 from pathlib import Path
 
 from fi_bench.groups import NAMES
@@ -93,7 +94,7 @@ def _card_sections(record: Record, chart: Path) -> list[str]:
     sections = [
         f"## {record.full_name}",
         "With " + ", ".join(f"{name} {version}" for name, version in record.versions.items()) + ".",
-        f"![The ratio of each row]({chart.name})",
+        f"![The ratio of each row, by group]({chart.name})",
     ]
     header = ["| row | floor | ours | fastest peer | its time | ratio | not timed |", "|---|--:|--:|---|--:|--:|---|"]
     for group, results in by_group(record.results.values()).items():
@@ -111,25 +112,25 @@ def _table_line(result: Result, untimed: str) -> str:
 
 
 def _draw_chart(record: Record, path: Path) -> None:
-    """Bars grow from 1 on a log scale, so that twice as fast and twice as slow look equally large."""
+    """A line for each group. The scale is logarithmic, so that twice as fast and twice as slow look equally large."""
     import matplotlib  # only here, because measuring does not need it
     from matplotlib.figure import Figure
 
-    ratios = {result: result.ratio for result in record.results.values() if result.ratio}
+    compared = by_group(result for result in record.results.values() if result.ratio)
+    groups = {group: [x.ratio for x in results if x.ratio] for group, results in compared.items()}
     # Text stays text, and ids do not depend on the run: the file is small and changes only with its numbers.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fi-bench", "font.size": 9}):
-        figure = Figure(figsize=(8, 1.2 + 0.22 * len(ratios)), layout="constrained")
+        figure = Figure(figsize=(8, 0.9 + 0.17 * len(groups)), layout="constrained")
         axes = figure.subplots()
-        for group, results in by_group(ratios).items():
-            lengths = [ratios[result] - 1 for result in results]
-            bars = axes.barh([result.row for result in results], lengths, left=1, label=group)
-            axes.bar_label(bars, [f"{ratios[result]:.2f}" for result in results], padding=3)
-        axes.axvline(1, color="black", linewidth=0.8)
+        means = [statistics.geometric_mean(ratios) for ratios in groups.values()]
+        for group, ratios in groups.items():
+            axes.plot(ratios, [group] * len(ratios), "o", color="tab:blue", alpha=0.35, markeredgewidth=0)
+        axes.plot(means, list(groups), "|", color="black", markersize=11, markeredgewidth=2)
+        axes.secondary_yaxis("right").set_yticks(range(len(means)), [f"{mean:.2f}" for mean in means])
+        axes.axvline(1, color="tab:red", linewidth=0.8)
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.set_xlim(min([1, *ratios.values()]) / 1.3, max([2, *ratios.values()]) * 1.3)
-        axes.set_ylim(len(ratios), -1)
-        axes.set_xlabel(f"fastest peer's time over ours, {record.full_name}")
-        if ratios:
-            figure.legend(loc="outside upper center", ncols=7, frameon=False)
+        axes.invert_yaxis()
+        axes.set_title(f"Fastest peer's time over ours, {record.full_name}")
+        axes.set_xlabel("A dot is a shape. The bar and the figure at the right are its group's geometric mean.")
         figure.savefig(path, metadata={"Date": None, "Creator": None})
