@@ -82,28 +82,28 @@ class Llama:
         config = self.config
         x = residual = embedding(tokens, self.embedding)
         for index, layer in enumerate(self.layers):
-            qkv = layer.qkv(self._norm(x, residual if index else None, layer.attention_norm))
+            qkv = layer.qkv(self.norm(x, residual if index else None, layer.attention_norm))
             heads = qkv.view(len(tokens), -1, config.head_size)
             q, k, v = heads.split_with_sizes([config.q_heads, config.kv_heads, config.kv_heads], dim=1)
             x = attend(index, q, k, v).flatten(1)
             # One more launch costs less than widening an FP8 weight to meet 16-bit rows.
             x = layer.output(quantize(x, "fp8_1x128", column_major_scales=True) if config.fp8 else x)
-            x = layer.mlp(self._norm(x, residual, layer.mlp_norm))
-        return self._add_and_norm(x, residual, self.final_norm)
+            x = layer.mlp(self.norm(x, residual, layer.mlp_norm))
+        return self.add_and_norm(x, residual, self.final_norm)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         return self.lm_head(hidden_states)
 
-    def _norm(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> Tensor | Quantized:
+    def norm(self, x: Tensor, residual: Tensor | None, weight: Tensor) -> Tensor | Quantized:
         """Add `x` to any `residual` in place, and return the norm of the sum as a projection takes it."""
         eps = self.config.norm_eps
         if self.config.fp8:
             if self.ranks and residual is not None:
                 self.ranks.sum(x)
             return Quantized("fp8_1x128", *rmsnorm_fp8_blocks(x, weight, eps, residual=residual))
-        return rmsnorm(x, weight, eps) if residual is None else self._add_and_norm(x, residual, weight)
+        return rmsnorm(x, weight, eps) if residual is None else self.add_and_norm(x, residual, weight)
 
-    def _add_and_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    def add_and_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
         """`x` comes from an output or down projection, so each rank has only a term of it."""
         (self.ranks.sum_and_norm if self.ranks else fused_add_rmsnorm)(x, residual, weight, self.config.norm_eps)
         return x
