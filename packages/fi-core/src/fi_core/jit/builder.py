@@ -71,7 +71,8 @@ def _build_into_cache(specs: list[Spec]) -> None:
         except _UnwritableError as error:
             remedy = "Kernels will be built again by each process; set FLASHINFER_WORKSPACE_BASE to a writable folder."
             warnings.warn(f"{error}. {remedy}", RuntimeWarning, stacklevel=1)
-            _overflow[folder] = tempfile.TemporaryDirectory(prefix="fi-core-")
+            # Replacing another thread's folder would delete its kernels.
+            _overflow.setdefault(folder, tempfile.TemporaryDirectory(prefix="fi-core-"))
     _run_workers([spec for spec in specs if find(spec) is None], Path(_overflow[folder].name))
 
 
