@@ -33,9 +33,13 @@ def bits(tensor):
     return tensor.detach().view(_INTEGERS[tensor.itemsize])
 
 
-def bits_in(*values):
+def tensors_in(*values):
     leaves = tree_leaves([vars(leaf) if isinstance(leaf, Quantized) else leaf for leaf in tree_leaves(values)])
-    return [bits(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def bits_in(*values):
+    return [bits(tensor) for tensor in tensors_in(*values)]
 
 
 def _span(tensor):

@@ -6,7 +6,6 @@ import threading
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 import fi_attention
 import fi_core
@@ -16,6 +15,7 @@ from fi_core.jit.spec import argument_code
 from fi_core.ops import rmsnorm
 from fi_core.testing import assert_matches
 from runtime_support import EXAMPLES, run_in_fresh_process
+from stress_support import SeededInputs, tensors_in
 
 each_example = pytest.mark.parametrize("example", EXAMPLES.values(), ids=list(EXAMPLES))
 
@@ -31,10 +31,6 @@ def _kernels_built_in_parallel():
 @pytest.fixture(autouse=True)
 def _nothing_compiled_yet():
     torch.compiler.reset()
-
-
-def tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 def outcome(call, wrap=lambda function: function):
@@ -131,8 +127,8 @@ def test_a_graph_replays_the_same_bits(example):
 @pytest.mark.gpu
 @each_example
 def test_streams_share_no_scratch(example):
-    expected = outcome(example(Inputs("cuda")))
-    calls, outcomes = [example(Inputs("cuda")) for _ in range(4)], []
+    expected = [outcome(example(SeededInputs("cuda", seed))) for seed in range(4)]
+    calls, outcomes = [example(SeededInputs("cuda", seed)) for seed in range(4)], []
     torch.cuda._sleep(10_000_000)  # holds every stream back, so that they start together
     for call in calls:
         stream = torch.cuda.Stream()
@@ -140,7 +136,7 @@ def test_streams_share_no_scratch(example):
         with torch.cuda.stream(stream):
             outcomes.append(outcome(call))
     torch.cuda.synchronize()
-    assert_same_bits(outcomes, [expected] * len(calls))
+    assert_same_bits(outcomes, expected)
 
 
 @each_example
