@@ -19,6 +19,8 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Linear:
+    """A projection, whose weight may be set until `prepare`."""
+
     def __init__(self, weight: Tensor, bias: bool = False) -> None:
         self.weight = weight
         self.bias = weight.new_empty(len(weight)) if bias else None

@@ -27,6 +27,8 @@ class Output(NamedTuple):
 
 
 class Runner:
+    """Owns the cache and the graphs, and turns a step of chunks into logits and sampled tokens."""
+
     def __init__(self, model: Llama, limits: Limits) -> None:
         model.prepare()
         self.model, self.limits = model, limits

@@ -23,6 +23,8 @@ class Rows(NamedTuple):
 
 
 class Step(NamedTuple):
+    """The tensors of one pass of the model, on its device."""
+
     # One entry for each token.
     tokens: Tensor
     positions: Tensor
