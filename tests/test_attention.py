@@ -271,7 +271,7 @@ BAD_ARGUMENTS = {
     "mask is a Tensor": (TypeError, lambda c: {"mask": c.q > 0}),
     "causal is set": (ValueError, lambda c: {"mask": Mask.blocks(4), "causal": True}),
     "q_offsets has shape": (ValueError, lambda c: {"mask": Mask.blocks(4, c.batch.kv_indptr)}),
-    "kv_offsets has dtype": (ValueError, lambda c: {"mask": Mask.blocks(4, None, c.q.new_zeros(4))}),
+    "kv_offsets .from mask. has dtype": (ValueError, lambda c: {"mask": Mask.blocks(4, None, c.q.new_zeros(4))}),
     "mask has no indptr": (ValueError, lambda c: {"mask": Mask.packed(bits(c, 99))}),
     "indptr has shape": (ValueError, lambda c: {"mask": Mask.packed(bits(c, 99), c.batch.last_page_len)}),
     "bits have strides": (ValueError, lambda c: {"mask": Mask.packed(bits(c, 99)[::2], c.batch.kv_indptr)}),
@@ -292,7 +292,7 @@ def test_bad_arguments_are_refused_before_any_write(message, device):
 def test_tensors_on_two_devices_are_refused(device):
     case = small_case(DECODE, device)
     elsewhere = case.batch.page_ids.to("cpu" if device.type == "cuda" else "meta")
-    with pytest.raises(ValueError, match="page_ids is on"):
+    with pytest.raises(ValueError, match=r"page_ids \(from batch\) is on"):
         attention(case.q, case.k, case.v, case.batch._replace(page_ids=elsewhere))
 
 

@@ -148,7 +148,7 @@ def test_runs_on_the_device_of_its_tensors():
     cache = torch.zeros_like(expected)
     with torch.cuda.device(0):
         append_paged_kv_cache(**arguments, paged_kv_cache=cache)
-        with pytest.raises(ValueError, match="k_cache is on cuda:0"):
+        with pytest.raises(ValueError, match=r"k_cache \(from paged_kv_cache\) is on cuda:0"):
             append_paged_kv_cache(**arguments, paged_kv_cache=cache.to("cuda:0"))
     assert torch.equal(cache, expected)
 

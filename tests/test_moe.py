@@ -337,7 +337,7 @@ def test_bad_experts_are_refused(changes, error, message):
         (dict(routing=(WEIGHTS, IDS)), ValueError, "routing.ids has dtype"),
         (dict(routing=(IDS[:2], WEIGHTS)), ValueError, r"routing.ids has shape \(2, 2\), but needs 3 rows"),
         (dict(routing=(IDS, WEIGHTS[:, :1])), ValueError, "routing.weights has shape"),
-        (dict(routing=(IDS.to("meta"), WEIGHTS)), ValueError, "ids is on meta"),
+        (dict(routing=(IDS.to("meta"), WEIGHTS)), ValueError, r"ids \(from routing\) is on meta"),
         (dict(experts=(W1, W2)), TypeError, "experts is a tuple"),
         (dict(out=torch.empty(4, 32)), ValueError, r"out has shape \(4, 32\), but needs \(3, 32\)"),
         (dict(out=torch.empty(3, 32).int()), ValueError, "out has dtype"),

@@ -99,7 +99,7 @@ def test_options_together(kind, device):
 @each_kind
 def test_dtypes_that_differ_from_the_plan_are_refused(kind):
     case = make_case(kind, CPU, changes={"kv_dtype": E4M3})
-    with pytest.raises(ValueError, match="^k has dtype torch.float8_e4m3fn"):
+    with pytest.raises(ValueError, match=r"^k( \(from paged_kv_cache\))? has dtype torch.float8_e4m3fn"):
         run(planned(kind, case, kv_data_type=None), case)
     with pytest.raises(ValueError, match="^out has dtype torch.float16"):
         run(planned(kind, case, o_data_type="bfloat16"), case, out=torch.empty_like(case.q))
