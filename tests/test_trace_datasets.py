@@ -14,10 +14,10 @@ from fi_attention import apply_rope_with_cos_sin_cache
 from fi_core import ops
 from fi_core.examples import Inputs, specs_of
 from fi_core.jit import cache
-from fi_trace import graphs, recording
+from fi_trace import graphs, plugins, recording
 from fi_trace.dataset import Dataset, read_manifest
 from runtime_support import needs_compilers, output_of, start_python
-from trace_cases import CASES, NAMED, command, consumer, paged
+from trace_cases import CASES, NAMED, command, consumer, operator_calls, paged
 
 NORM, DECODE, ROPE = "rmsnorm_h128", "gqa_paged_decode_h6_kv2_d64_ps4", "rope_h1_kv1_d64_r64"
 DEFINITION, WORKLOADS = f"definitions/gqa_paged/{DECODE}.json", f"workloads/gqa_paged/{DECODE}.jsonl"
@@ -264,13 +264,22 @@ def test_build_makes_the_bundle_that_the_recorded_calls_need(tmp_path):
     assert all(cache.read(tmp_path / "bundle" / cache.entry_name(spec)) for spec in specs_of(example, "h100"))
 
 
+def helpers_specs(example, card):
+    """Index helpers have no definition, so no dataset holds their calls."""
+    calls = [call for call in operator_calls(example) if plugins.templates()[call.operator.name] is None]
+    with fi_core.dry_run(card) as specs:
+        for operator, arguments in calls:
+            operator(*arguments.values())
+    return set(specs)
+
+
 @pytest.mark.parametrize("example", CASES.values(), ids=list(CASES))
 def test_build_lists_the_kernels_of_the_recorded_call(example, tmp_path, monkeypatch):
     built = []
     monkeypatch.setattr("fi_trace.cli.build_specs", lambda specs, bundle: built.extend(specs))
     with fi_trace.record(tmp_path):
         example(Inputs("cpu"))()
-    needed = set(specs_of(example, "a100"))  # none for a product that goes to cuBLAS
+    needed = set(specs_of(example, "a100")) - helpers_specs(example, "a100")  # none for a product that goes to cuBLAS
     output = command("build", tmp_path, "--card", "a100", status=0 if needed else 1)
     assert set(built) == needed and (needed or "no workload that launches a kernel" in output)
 

@@ -82,6 +82,17 @@ def _paged_prefill_wrapper(make: Inputs) -> Bound:
     return partial(wrapper.run, make.normal(sum(_Q_LENS), _Q_HEADS, 128), cache)
 
 
+def _bidirectional_wrapper(make: Inputs) -> Bound:
+    cache, _, page_ids, _ = _pages(make, _KV_LENS)
+    wrapper = fi_attention.BatchPrefillWithCausalBidirectionalRangesWrapper(make.indices([]))
+    # The mask's size follows the lengths, so they come from the host.
+    on_host = Inputs("cpu")
+    _, kv_indptr, _, last_page_len = _pages(on_host, _KV_LENS)
+    wrapper.plan(_indptr(on_host, _Q_LENS), kv_indptr, page_ids, last_page_len, _Q_HEADS, _KV_HEADS, 128, _PAGE_SIZE)
+    ranges = make.indices([8, 30] * sum(_Q_LENS)).view(-1, 2)
+    return partial(wrapper.run, make.normal(sum(_Q_LENS), _Q_HEADS, 128), cache, ranges)
+
+
 def _ragged_prefill_wrapper(make: Inputs) -> Bound:
     q, k, v, *_ = _ragged_prefill(make, 64, torch.bfloat16).args
     wrapper = fi_attention.BatchPrefillWithRaggedKVCacheWrapper(make.indices([]))
@@ -293,6 +304,7 @@ EXAMPLES: dict[str, Example] = {
     "cascade wrapper": _cascade_wrapper,
     "block-sparse wrapper": _block_sparse_wrapper,
     "POD wrapper": _pod_wrapper,
+    "bidirectional wrapper": _bidirectional_wrapper,
     "RoPE": partial(_rope, rotate=fi_attention.apply_rope_with_cos_sin_cache),
     "RoPE in place": partial(_rope, rotate=fi_attention.apply_rope_with_cos_sin_cache_inplace),
     "RoPE by request": partial(_rope_by_request, rotate=fi_attention.apply_rope),
