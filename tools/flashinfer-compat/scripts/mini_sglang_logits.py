@@ -39,13 +39,15 @@ def generate(folder, prompts):
 
     def note_logits(logits, arguments):
         tokens = sample(logits, arguments)
-        for request, row, token in zip(requests, logits.cpu(), tokens.tolist(), strict=True):
+        # The graphs reuse one buffer. Reading it here would wait for the GPU, and so end the scheduler's overlap.
+        for request, row, token in zip(requests, logits.clone(), tokens, strict=True):
             steps[request].append((row, token))
         return tokens
 
     llm.engine.forward_batch, sampler.sample = note_requests, note_logits
     llm.generate(prompts, SamplingParams(ignore_eos=True, max_tokens=NEW_TOKENS))
-    return steps
+    llm.shutdown()
+    return [[(row.cpu().bfloat16(), int(token)) for row, token in seen] for seen in steps]
 
 
 @torch.no_grad()
@@ -54,10 +56,10 @@ def worst_error(folder, prompts, steps):
     references = [Qwen3ForCausalLM.from_pretrained(folder, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     ratios = []
     for prompt, seen in zip(prompts, steps, strict=True):
-        logits, tokens = zip(*seen[:NEW_TOKENS], strict=True)
+        logits, tokens = zip(*seen, strict=True)
         ids = torch.tensor([[*prompt, *tokens[:-1]]])
         expected = (model(ids).logits[0, -NEW_TOKENS:] for model in references)
-        ratios.append(error_ratio(torch.stack(logits).bfloat16(), *expected))
+        ratios.append(error_ratio(torch.stack(logits), *expected))
     return max(ratios)
 
 
