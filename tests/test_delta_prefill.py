@@ -7,16 +7,17 @@ from itertools import accumulate, pairwise
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fi_core
 from fi_attention import chunk_gated_delta_rule, gated_delta_prefill, gated_delta_rule_decode_pretranspose
 from fi_attention.delta_prefill import launch
-from fi_attention.delta_prefill.schedule import FACTORS, UNSPLIT, Heads, schedule
+from fi_attention.delta_prefill.schedule import UNSPLIT, Heads, schedule
 from fi_core.testing import assert_matches
 
 qwen = pytest.importorskip("transformers.models.qwen3_next.modeling_qwen3_next")
 RECURRENT, CHUNKED = map(inspect.unwrap, (qwen.torch_recurrent_gated_delta_rule, qwen.torch_chunk_gated_delta_rule))
-SMALL, FULL = Heads(1, 1, 2, 32, 64), Heads(8, 8, 8, 128, 128)
+SMALL, FUSED, FULL = Heads(1, 1, 2, 32, 64), Heads(1, 1, 2, 128, 128), Heads(8, 8, 8, 128, 128)
 
 
 class Problem:
@@ -81,12 +82,18 @@ class Problem:
                 self.check_span(first, end, initial, out, final, function)
 
 
+@pytest.fixture(params=[SMALL, pytest.param(FUSED, marks=pytest.mark.gpu)], ids=["general", "fused"])
+def heads(request):
+    """Hopper has a kernel of its own for size 128."""
+    return request.param
+
+
 @pytest.fixture
 def split(monkeypatch):
     """Segments of 64 tokens, which the schedule would choose only for long sequences."""
 
-    def in_segments(card, heads, tokens, sequences):
-        return schedule(card, heads, tokens, sequences)._replace(step=64, segments=tokens // 64 + sequences)
+    def in_segments(card, heads, tokens, sequences, is_fused):
+        return schedule(card, heads, tokens, sequences, is_fused)._replace(step=64, segments=tokens // 64 + sequences)
 
     monkeypatch.setattr(launch, "schedule", in_segments)
 
@@ -105,8 +112,8 @@ def reports(argument):
 
 
 @pytest.mark.parametrize("function", [RECURRENT, CHUNKED], ids=["recurrent", "chunked"])
-def test_packed_sequences_of_any_length(any_device, function):
-    problem = Problem(any_device, [0, 130, 1, 0, 64, 63, 0])
+def test_packed_sequences_of_any_length(any_device, heads, function):
+    problem = Problem(any_device, [0, 130, 1, 0, 64, 63, 0], heads)
     problem.check(*problem.run(), function)
 
 
@@ -116,30 +123,30 @@ def test_grouped_heads_odd_sizes_and_norms(any_device, heads):
     problem.check(*problem.run())
 
 
-def test_gates_of_zero_and_one(any_device, either_schedule):
-    problem = Problem(any_device, [200])
+def test_gates_of_zero_and_one(any_device, heads, either_schedule):
+    problem = Problem(any_device, [200], heads)
     problem.g = problem.g.where(torch.rand(200, 2).to(any_device) < 0.5, 1.0)
     problem.g[[0, 63, 64, 100, 199], 0] = problem.g[130:180, 0] = 0
     problem.beta[::3], problem.beta[1::7] = 0, 1
     problem.check(*problem.run())
 
 
-def test_keys_that_are_nearly_equal(kernel_device):
-    problem = Problem(kernel_device, [128])
+def test_keys_that_are_nearly_equal(kernel_device, heads):
+    problem = Problem(kernel_device, [128], heads)
     problem.k = torch.nn.functional.normalize(problem.k[:1].float() + problem.k.float() / 2, dim=-1).half()
     problem.g, problem.beta = torch.ones_like(problem.g), torch.ones_like(problem.beta)
     problem.check(*problem.run())
 
 
-def test_a_split_forgets_nothing(kernel_device, split):
-    problem = Problem(kernel_device, [3, 260, 0, 128])
+def test_a_split_forgets_nothing(kernel_device, heads, split):
+    problem = Problem(kernel_device, [3, 260, 0, 128], heads)
     problem.g, problem.beta = torch.ones_like(problem.g), problem.beta / 50
     state = problem.state.clone()
     problem.check(*problem.run(initial_state=state, output_state=state))
 
 
-def test_defaults_and_padding_rows(any_device):
-    problem = Problem(any_device, [20, 70])
+def test_defaults_and_padding_rows(any_device, heads):
+    problem = Problem(any_device, [20, 70], heads)
     problem.g, problem.beta, problem.state = torch.ones_like(problem.g), torch.ones_like(problem.g), 0 * problem.state
     out = torch.full_like(problem.v, math.nan)
     tokens = problem.q, problem.k, problem.v
@@ -149,14 +156,14 @@ def test_defaults_and_padding_rows(any_device):
 
 
 @pytest.mark.parametrize("lengths", [[], [0, 0]])
-def test_no_tokens(any_device, lengths):
-    problem = Problem(any_device, lengths)
+def test_no_tokens(any_device, heads, lengths):
+    problem = Problem(any_device, lengths, heads)
     out, final = problem.run()
-    assert out.shape == (0, 2, 64) and torch.equal(final, problem.state)
+    assert out.shape == (0, 2, heads.value_size) and torch.equal(final, problem.state)
 
 
-def test_a_strided_pool_is_updated_in_place(any_device):
-    problem = Problem(any_device, [70, 0, 9, 5])
+def test_a_strided_pool_is_updated_in_place(any_device, heads):
+    problem = Problem(any_device, [70, 0, 9, 5], heads)
     storage = problem.states(10)
     before, pool = storage.clone(), storage[::2]
     tokens = problem.q, problem.k, problem.v, problem.g, problem.beta, problem.cu_seqlens
@@ -176,8 +183,8 @@ def pool_options(problem, pool, reads=(0, 0, -1, 1), writes=(2, 3, 4, -1), start
     )  # fmt: skip
 
 
-def test_write_slots_and_checkpoint_slots(any_device, either_schedule):
-    problem = Problem(any_device, [140, 0, 64, 5])
+def test_write_slots_and_checkpoint_slots(any_device, heads, either_schedule):
+    problem = Problem(any_device, [140, 0, 64, 5], heads)
     pool = problem.states(8)
     before = pool.clone()
     out, _ = problem.run(**pool_options(problem, pool))
@@ -188,8 +195,8 @@ def test_write_slots_and_checkpoint_slots(any_device, either_schedule):
     assert torch.equal(pool[6], pool[4]) and torch.equal(pool[[0, 1, 3, 7]], before[[0, 1, 3, 7]])
 
 
-def test_checkpoints_in_rows(any_device, either_schedule):
-    problem = Problem(any_device, [100, 260])
+def test_checkpoints_in_rows(any_device, heads, either_schedule):
+    problem = Problem(any_device, [100, 260], heads)
     saved, starts = torch.zeros_like(problem.states(3)).half(), problem.indices(0, 0, 2)
     problem.check(*problem.run(state_checkpoints=saved, checkpoint_cu_starts=starts, checkpoint_every_n_tokens=128))
     for row in range(2):
@@ -206,8 +213,8 @@ BAD_INDICES = [
 
 
 @pytest.mark.parametrize(("argument", "change"), BAD_INDICES)
-def test_a_bad_index_spoils_only_its_sequence(kernel_device, argument, change):
-    problem = Problem(kernel_device, [140, 0, 64, 5])
+def test_a_bad_index_spoils_only_its_sequence(kernel_device, heads, argument, change):
+    problem = Problem(kernel_device, [140, 0, 64, 5], heads)
     storage = problem.states(10)
     before = storage.clone()
     with reports(argument):
@@ -228,15 +235,15 @@ def test_the_cpu_refuses_a_bad_index_before_writing(argument, change):
 
 
 @pytest.mark.parametrize("bounds", [(0, 90, 80), (0, 10, 500), (-5, 10, 100), (1, 10, 100)])
-def test_bad_lengths_make_everything_nan(kernel_device, either_schedule, bounds):
-    problem = Problem(kernel_device, [30, 70])
+def test_bad_lengths_make_everything_nan(kernel_device, heads, either_schedule, bounds):
+    problem = Problem(kernel_device, [30, 70], heads)
     with reports("cu_seqlens"):
         out, final = problem.run(cu_seqlens=problem.indices(*bounds))
     assert out.isnan().all() and final.isnan().all()
 
 
-def test_a_prefill_and_steps_equal_a_longer_prefill(any_device):
-    problem = Problem(any_device, [70], normalize=True)
+def test_a_prefill_and_steps_equal_a_longer_prefill(any_device, heads):
+    problem = Problem(any_device, [70], heads, normalize=True)
     a, b = torch.randn(2, 70, 2).to(any_device, torch.float16)
     rates, bias = torch.randn(2, 2).to(any_device) - 1
     problem.g, problem.beta = torch.exp(-rates.exp() * torch.nn.functional.softplus(a + bias)), b.float().sigmoid()
@@ -251,6 +258,20 @@ def test_a_prefill_and_steps_equal_a_longer_prefill(any_device):
         out = torch.cat([out, gated_delta_rule_decode_pretranspose(q, k, v, state, rates, a_now, bias, b_now)[0][0]])
     problem.check(out, state)
     problem.check(*prefill(70))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("offset", [0, 1], ids=["fused", "misaligned"])
+def test_views_of_one_projection_with_nan_after_the_last_sequence(dtype, offset, either_schedule):
+    problem = Problem("cuda", [130, 0, 450], Heads(2, 2, 4, 128, 128), dtype, normalize=True)
+    projected = torch.full((600, 9 * 128), math.nan, dtype=dtype, device="cuda")[:, offset:][:, :1024].view(600, 8, 128)
+    projected[:580] = torch.cat([problem.q, problem.k, problem.v], 1)
+    q, k, v = projected.split([2, 2, 4], 1)
+    g, beta = (torch.nn.functional.pad(x, (0, 0, 0, 20), value=math.nan) for x in (problem.g, problem.beta))
+    out, final = problem.run(q=q, k=k, v=v, g=g, beta=beta)
+    problem.check(out, final)
+    assert not out[580:].any()
 
 
 @pytest.mark.gpu
@@ -274,17 +295,35 @@ def test_error_does_not_grow_over_32k_tokens(lengths):
     assert (final[0] - exact_final).norm() < torch.finfo(torch.bfloat16).eps * exact_final.norm()
 
 
+class Allocations(TorchDispatchMode):
+    """Adds up the bytes of the tensors that a block makes."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.total += result.nbytes if "empty" in function.name() else 0
+        return result
+
+
+@pytest.mark.parametrize("card", ["a100", "h100"])
 @pytest.mark.parametrize("heads", [SMALL, FULL, Heads(1, 1, 16, 32, 32), Heads(2, 2, 16, 128, 128)])
 @pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (500, 500), (8192, 1), (32768, 8), (10**6, 1000)])
-def test_scratch_is_under_twice_the_inputs(heads, tokens, sequences):
-    chunk, _, step, segments = schedule(fi_core.CARDS["h100"], heads, tokens, sequences)
-    words = tokens * heads.total * (chunk + FACTORS) + (step != UNSPLIT) * segments * math.prod(heads.summary)
-    assert 4 * words < 2 * 2 * tokens * ((heads.q + heads.k) * heads.key_size + heads.v * heads.value_size)
+def test_scratch_is_under_twice_the_inputs(card, heads, tokens, sequences):
+    shapes = (heads.q, heads.key_size), (heads.k, heads.key_size), (heads.v, heads.value_size)
+    q, k, v = (torch.empty(tokens, *shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
+    cu_seqlens, output = torch.empty(sequences + 1, dtype=torch.int32, device="meta"), torch.empty_like(v)
+    with fi_core.dry_run(card), Allocations() as allocated:
+        chunk_gated_delta_rule(q, k, v, cu_seqlens=cu_seqlens, output=output)
+    fixed = 256  # room to read a whole chunk of factors from the last token
+    assert 0 < allocated.total < 2 * (q.nbytes + k.nbytes + v.nbytes) + fixed
 
 
-def test_only_long_sequences_with_few_heads_are_split():
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_only_long_sequences_with_few_heads_are_split(is_fused):
     shapes = [(32768, 1), (512, 1), (32768, 64)]
-    assert [schedule(fi_core.CARDS["h100"], FULL, *shape).step != UNSPLIT for shape in shapes] == [True, False, False]
+    steps = [schedule(fi_core.CARDS["h100"], FULL, *shape, is_fused).step for shape in shapes]
+    assert [step != UNSPLIT for step in steps] == [True, False, False]
 
 
 @pytest.mark.parametrize(

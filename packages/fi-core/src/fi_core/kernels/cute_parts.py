@@ -85,6 +85,18 @@ def make_ring(allocator, stages):
     return Ring(allocator.allocate_tensor(Int64, cute.make_layout((stages, 2)), 8))
 
 
+def allocate_tiles(allocator, dtype, *shape):
+    """Shared memory of `(rows, columns, ...)`, swizzled as the copy engine and wgmma expect."""
+    kind = getattr(warpgroup.SmemLayoutAtomKind, f"K_SW{min(shape[1] * dtype.width // 8, ROW_BYTES)}")
+    layout = cute.tile_to_shape(warpgroup.make_smem_layout_atom(kind, dtype), shape, tuple(range(len(shape))))
+    return allocator.allocate_tensor(dtype, layout.outer, 1024, layout.inner)
+
+
+def chunk_of(tile, row, chunk):
+    """The shared address of a row's `chunk`-th 16 bytes in the tile's first block, as the copy engine swizzles them."""
+    return Int32(tile.toint()) + ROW_BYTES * row + 16 * (chunk ^ row & 7)
+
+
 def tensor_map(tensor, sizes, strides, box):
     """A copy engine descriptor, innermost axis first. `strides` skip that axis and count 16 bytes."""
     swizzle = getattr(tma.TensorMapSwizzle, f"s{box[0] * tensor.element_type.width // 8}b")
@@ -123,6 +135,13 @@ def load_box(descriptor, coordinates, destination, barrier, policy=None, blocks=
         cp_async_bulk_tensor_shared_cta_global(*operands, l2_cache_hint=policy)
     else:
         cp_async_bulk_tensor_shared_cluster_global(*operands, [], multicast_mask=cutlass.Int16((1 << blocks) - 1))
+
+
+def load_run(source, size, destination, barrier):
+    """Have the copy engine bring `size` adjacent bytes from a global address, and count them at `barrier`."""
+    instruction = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{$r0}], [{$r1}], {$r2}, [{$r3}];"
+    operands = [Int32(destination.toint()), source, Int32(size), Int32(barrier.toint())]
+    cute.arch.inline_ptx(instruction, read_only_args=operands)
 
 
 def store_box(descriptor, coordinates, source):
@@ -221,6 +240,14 @@ def pack_pair(dtype, low, high):
     return cute.arch.inline_ptx(instruction, write_only_types=[Int32], read_only_args=[low, high])
 
 
+def unpack(dtype, word):
+    """The values in a word, as Float32."""
+    if dtype is cutlass.Float16:
+        text = "{ .reg .b16 a, b; mov.b32 {a, b}, {$r0}; cvt.f32.f16 {$w0}, a; cvt.f32.f16 {$w1}, b; }"
+        return cute.arch.inline_ptx(text, write_only_types=[Float32] * 2, read_only_args=[word], has_side_effects=False)
+    return [half.bitcast(Float32) for half in ((word,) if dtype is Float32 else (word << 16, word & -65536))]
+
+
 def widen_fp8(dtype, words):
     """Words of four FP8 values as twice as many words of fp16."""
     convert = f"cvt.rn.f16x2.{PTX_TYPES[dtype]}x2"
@@ -303,9 +330,9 @@ def send_words(address, words, barrier):
     cute.arch.inline_ptx(instruction + ", [{$r1}];", read_only_args=[address, barrier, *words])
 
 
-def load_matrices(address):
+def load_matrices(address, transposed=False):
     """Four blocks of 8 rows of 16 bytes, a word of each for every lane. Lane `8 * block + row` gives that address."""
-    instruction = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_registers('w', 0, 4)}, [{{$r0}}];"
+    instruction = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_registers('w', 0, 4)}, [{{$r0}}];"
     return cute.arch.inline_ptx(instruction, write_only_types=[Int32] * 4, read_only_args=[address])
 
 
@@ -314,6 +341,11 @@ def store_matrices(address, words, transposed=False):
     shape = f"m8n8.x{len(words)}{'.trans' * transposed}"
     instruction = f"stmatrix.sync.aligned.{shape}.shared.b16 [{{$r0}}], {_registers('r', 1, 1 + len(words))};"
     cute.arch.inline_ptx(instruction, read_only_args=[address, *words])
+
+
+def transpose_block(word):
+    """Each lane has a word of an 8 x 8 block of 16-bit values, as in an accumulator."""
+    return compute("movmatrix.sync.aligned.m8n8.trans.b16", word)
 
 
 def store_words(address, words, predicate, bits=32):

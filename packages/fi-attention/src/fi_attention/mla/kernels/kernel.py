@@ -5,11 +5,11 @@ Two hold half of the result each, and multiply the weights by the same tile (`va
 registers, most of shared memory is one ring of tiles. A piece's queries pass through that ring too.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, Int64, Uint8, cute
-from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental.cuda.tensor_map import TensorMap
 from cutlass.experimental.primitives import prefetch_tensormap
 from cutlass.memory import SmemAllocator
@@ -22,7 +22,7 @@ from fi_attention.gqa.kernels.work import Keys, Rule, Scoring
 from fi_attention.mla.kernels.load import TileLoad, box_rows
 from fi_attention.mla.kernels.scores import Scores
 from fi_attention.mla.kernels.values import Values
-from fi_core.kernels.cute_parts import BOX_COLUMNS, in_units, make_ring, row_map
+from fi_core.kernels.cute_parts import BOX_COLUMNS, allocate_tiles, in_units, make_ring, row_map
 
 # All that the SM has. The operands of a wgmma cannot use 26 of a thread's.
 LOAD_REGISTERS, SCORE_REGISTERS, VALUE_REGISTERS = 40, 152, 160
@@ -70,11 +70,7 @@ class LatentAttention:
 
     def allocate(self, dtype, width):
         allocator = SmemAllocator()
-
-        def swizzled(*shape):
-            kind = getattr(warpgroup.SmemLayoutAtomKind, f"K_SW{2 * min(shape[1], BOX_COLUMNS)}")
-            layout = cute.tile_to_shape(warpgroup.make_smem_layout_atom(kind, dtype), shape, tuple(range(len(shape))))
-            return allocator.allocate_tensor(dtype, layout.outer, 1024, layout.inner)
+        swizzled = partial(allocate_tiles, allocator, dtype)
 
         def notes(dtype, *shape):
             return allocator.allocate_tensor(dtype, cute.make_layout(shape), 4)

@@ -12,12 +12,13 @@ from cutlass import Int32, Int64, Uint8, Uint32, const_expr, cute
 from fi_attention.gqa.kernels.cute_keys import has_slots, is_bad_page, read_page
 from fi_attention.gqa.kernels.cute_rows import place_of
 from fi_attention.gqa.kernels.hopper.mailbox import FAILED, NO_MORE_WORK, tile_count
-from fi_attention.gqa.kernels.hopper.widen import chunk_of, own_chunks, store_widened
+from fi_attention.gqa.kernels.hopper.widen import own_chunks, store_widened
 from fi_core.kernels.cute_parts import (
     BOX_COLUMNS,
     ROW_BYTES,
     arrive,
     arrive_after_copies,
+    chunk_of,
     computed_here,
     copy_or_zero,
     in_units,

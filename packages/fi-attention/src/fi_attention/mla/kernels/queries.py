@@ -6,8 +6,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from cutlass.utils.hopper_helpers import make_trivial_tiled_mma
 
 from fi_attention.gqa.kernels.cute_rows import fp16_factors, scaled_to_fp16
-from fi_attention.gqa.kernels.hopper.widen import chunk_of
-from fi_core.kernels.cute_parts import BOX_COLUMNS, ROW_BYTES, computed_here, load_matrices, store_matrices
+from fi_core.kernels.cute_parts import BOX_COLUMNS, ROW_BYTES, chunk_of, computed_here, load_matrices, store_matrices
 
 STEP_COLUMNS = 16  # of one wgmma
 

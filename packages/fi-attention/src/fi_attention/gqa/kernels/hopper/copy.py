@@ -10,12 +10,13 @@ from cutlass import Int32, Int64, Uint32, const_expr, cute
 
 from fi_attention.gqa.kernels.cute_keys import is_bad_page, read_page
 from fi_attention.gqa.kernels.hopper.mailbox import FAILED, tile_count
-from fi_attention.gqa.kernels.hopper.widen import chunk_of, own_chunks, store_widened
+from fi_attention.gqa.kernels.hopper.widen import own_chunks, store_widened
 from fi_core.kernels.cute_parts import (
     BOX_COLUMNS,
     ROW_BYTES,
     arrive,
     arrive_after_copies,
+    chunk_of,
     copy_or_zero,
     in_units,
     load_box,

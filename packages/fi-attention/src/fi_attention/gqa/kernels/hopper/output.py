@@ -4,12 +4,12 @@ import cutlass
 from cutlass import const_expr, cute
 
 from fi_attention.gqa.kernels.cute_rows import place_of
-from fi_attention.gqa.kernels.hopper.widen import chunk_of
 from fi_attention.gqa.kernels.work import UNSPLIT
 from fi_core.kernels.cute_parts import (
     BOX_COLUMNS,
     ROW_BYTES,
     by_row,
+    chunk_of,
     computed_here,
     copy_converted,
     pack_pair,

@@ -4,11 +4,11 @@ One warpgroup loads (`feed`, `load`, `copy`); up to three multiply and store, 64
 `output`). They share the buffers and rings that are laid out here.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
-from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental.cuda.tensor_map import TensorMap
 from cutlass.experimental.primitives import prefetch_tensormap
 from cutlass.memory import SmemAllocator
@@ -22,7 +22,7 @@ from fi_attention.gqa.kernels.hopper.load import QueryFeed
 from fi_attention.gqa.kernels.hopper.mailbox import make_mailbox
 from fi_attention.gqa.kernels.hopper.output import Output
 from fi_attention.gqa.kernels.work import Keys, Rule, Scoring
-from fi_core.kernels.cute_parts import ROW_BYTES, in_units, make_ring, row_map, tensor_map
+from fi_core.kernels.cute_parts import ROW_BYTES, allocate_tiles, in_units, make_ring, row_map, tensor_map
 
 
 class Shared(NamedTuple):
@@ -72,12 +72,7 @@ class PrefillAttention:
 
     def allocate(self, dtype, qk_size, v_size):
         allocator = SmemAllocator()
-        atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
-
-        def tiles(rows, size, stages):
-            layout = cute.tile_to_shape(atom, (rows, size, stages), (0, 1, 2))
-            return allocator.allocate_tensor(dtype, layout.outer, 1024, layout.inner)
-
+        tiles = partial(allocate_tiles, allocator, dtype)
         return Shared(
             q=tiles(self.rows, qk_size, self.q_stages),
             k=tiles(self.keys, qk_size, self.kv_stages),

@@ -3,15 +3,10 @@
 A tile is a stack of blocks, 64 columns wide. Four lanes share a row of a block, and each ends up with 16 columns.
 """
 
-from cutlass import Int32, cute
+from cutlass import cute
 
 from fi_attention.gqa.kernels.cute_rows import queries_as_fp16
-from fi_core.kernels.cute_parts import BOX_COLUMNS, ROW_BYTES, load_shared, store_shared, widen_fp8
-
-
-def chunk_of(tile, row, chunk):
-    """The shared address of a row's `chunk`-th 16 bytes in the tile's first block, as the copy engine swizzles them."""
-    return Int32(tile.toint()) + ROW_BYTES * row + 16 * (chunk ^ row & 7)
+from fi_core.kernels.cute_parts import BOX_COLUMNS, ROW_BYTES, chunk_of, load_shared, store_shared, widen_fp8
 
 
 def own_chunks(tile, row):

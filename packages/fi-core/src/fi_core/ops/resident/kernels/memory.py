@@ -1,14 +1,14 @@
 """Runs of neighbouring values in shared or global memory, as Float32."""
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32
 
-from fi_core.kernels.cute_parts import load_bytes, pack_pair, store_bytes
+from fi_core.kernels.cute_parts import load_bytes, pack_pair, store_bytes, unpack
 
 
 def load_values(space, address, dtype, count):
     words = load_bytes(space, address, count * dtype.width // 8)
-    return [value for word in words for value in _unpack(dtype, word)][:count]
+    return [value for word in words for value in unpack(dtype, word)][:count]
 
 
 def store_values(space, address, dtype, values, predicate=None):
@@ -18,13 +18,6 @@ def store_values(space, address, dtype, values, predicate=None):
         pairs = values * 2 if len(values) == 1 else values
         words = [pack_pair(dtype, *pairs[index : index + 2]) for index in range(0, len(pairs), 2)]
     store_bytes(space, address, len(values) * dtype.width // 8, words, predicate)
-
-
-def _unpack(dtype, word):
-    if dtype is cutlass.Float16:
-        text = "{ .reg .b16 a, b; mov.b32 {a, b}, {$r0}; cvt.f32.f16 {$w0}, a; cvt.f32.f16 {$w1}, b; }"
-        return cute.arch.inline_ptx(text, write_only_types=[Float32] * 2, read_only_args=[word], has_side_effects=False)
-    return [half.bitcast(Float32) for half in ((word,) if dtype is Float32 else (word << 16, word & -65536))]
 
 
 def address_of(tensor, row):

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, const_expr, cute
-from cutlass.cute.nvgpu import warpgroup
 from cutlass.experimental.cuda.tensor_map import TensorMap
 from cutlass.experimental.primitives import prefetch_tensormap
 from cutlass.memory import SmemAllocator
 
-from fi_core.kernels.cute_parts import ROW_BYTES, in_units, make_ring, meet_cluster, row_map
+from fi_core.kernels.cute_parts import ROW_BYTES, allocate_tiles, in_units, make_ring, meet_cluster, row_map
 from fi_gemm.matmul.kernels.hopper.finish import Finish, Terms
 from fi_gemm.matmul.kernels.hopper.load import GatherRows, LoadRows, LoadWeights, rows_map
 from fi_gemm.matmul.kernels.hopper.multiply import Multiply
@@ -90,9 +89,7 @@ class Product:
         tiling, allocator = self.tiling, SmemAllocator()
 
         def boxes(dtype, rows, count):
-            atom = warpgroup.make_smem_layout_atom(warpgroup.SmemLayoutAtomKind.K_SW128, dtype)
-            layout = cute.tile_to_shape(atom, (rows, 8 * ROW_BYTES // dtype.width, count), (0, 1, 2))
-            return allocator.allocate_tensor(dtype, layout.outer, 1024, layout.inner)
+            return allocate_tiles(allocator, dtype, rows, 8 * ROW_BYTES // dtype.width, count)
 
         def scales(*shape):
             return allocator.allocate_tensor(Int32, cute.make_layout(shape), 16)

@@ -16,6 +16,7 @@ from fi_core.kernels.cute_parts import (
     hold_for_copies,
     in_units,
     load_box,
+    load_run,
     read_once_policy,
 )
 from fi_gemm.matmul.kernels.hopper.order import operand_map
@@ -166,12 +167,10 @@ class LoadRows(Load):
         """Rows past the tile's last keep old scales, which reach only results that are not stored."""
         ring, size = self.buffer.ring, 4 * tile.rows
         target = self.buffer.scales[None, None, ring.stage(step)].iterator
-        operands = [Int32(target.toint()), source, size, Int32(ring.full(step).toint())]
-        copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{$r0}], [{$r1}], {$r2}, [{$r3}];"
         ring.wait_empty(step)
         rows = self.start_boxes(tile, step, position, ())
         with cute.arch.elect_one():
-            cute.arch.inline_ptx(copy, read_only_args=operands)
+            load_run(source, size, target, ring.full(step))
             cute.arch.mbarrier_arrive_and_expect_tx(ring.full(step), rows * ROW_BYTES + size)
 
     def x_row(self, tile, row):

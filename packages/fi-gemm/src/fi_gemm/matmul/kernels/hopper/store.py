@@ -7,7 +7,6 @@ from fi_core.kernels.cute_parts import (
     ROW_BYTES,
     address_in_block,
     ceil_div,
-    compute,
     divide,
     in_units,
     load_shared,
@@ -19,6 +18,7 @@ from fi_core.kernels.cute_parts import (
     store_box,
     store_matrices,
     store_words,
+    transpose_block,
 )
 from fi_gemm.matmul.kernels.tiling import WIDEST
 
@@ -171,7 +171,7 @@ class SumParts(Store):
             return
         words, column = self.pack(values), 2 * (self.lane & 3)
         if self.is_swapped:
-            words = [compute("movmatrix.sync.aligned.m8n8.trans.b16", word) for word in words]
+            words = [transpose_block(word) for word in words]
         if len(words) == 2:
             # Neighbours trade, so that one store fills 32 bytes of each row. Filling them in parts is far slower.
             is_odd = self.lane & 1 == 1

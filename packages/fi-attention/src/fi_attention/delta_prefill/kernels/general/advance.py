@@ -6,8 +6,8 @@ Value rows are the rows of every product. So each result is the next product's l
 import triton
 import triton.language as tl
 
-from fi_attention.delta_prefill.kernels.chunks import DECAY, KEY_FACTOR, QUERY_FACTOR, factor_at, matrices_at
-from fi_attention.delta_prefill.kernels.sequences import load_rows, rows_at
+from fi_attention.delta_prefill.kernels.general.solve import DECAY, KEY_FACTOR, QUERY_FACTOR, factor_at, matrices_at
+from fi_attention.delta_prefill.kernels.general.tiles import load_rows, rows_at
 
 
 @triton.jit
