@@ -7,8 +7,7 @@ import pytest
 
 from checkout import ROOT
 
-pytest.importorskip("sphinx")
-pytest.importorskip("myst_parser")
+pytest.importorskip("myst_parser")  # which brings Sphinx
 
 FILES = {
     "toy/__init__.py": """

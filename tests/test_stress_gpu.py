@@ -133,6 +133,16 @@ def test_a_call_works_after_running_out_of_memory(example):
     assert_no_differences(trial)
 
 
+@pytest.mark.gpu
+@each_example
+def test_a_call_is_a_new_threads_first_use_of_cuda(example):
+    [trial] = trials_of(example, 1)
+    with ThreadPoolExecutor(1) as thread:
+        outcome = thread.submit(trial.run).result()
+    trial.count(outcome)
+    assert_no_differences(trial)
+
+
 def outcome_of(call):
     return bits_in(call(), call.args, call.keywords)
 

@@ -19,6 +19,15 @@ def load() -> ctypes.CDLL:
     return ctypes.CDLL(f"libcudart.so.{version[0]}", mode=ctypes.RTLD_GLOBAL)
 
 
+def bind_context(device: int) -> None:
+    """Give this thread the context of `device`, if that is its current one. Launchers bind any other as they switch.
+
+    A new thread has none until it calls the runtime, and launchers go straight to the driver.
+    """
+    if device == torch.cuda.current_device() and (status := load().cudaSetDevice(device)):
+        raise RuntimeError(f"cudaSetDevice({device}) failed with CUDA error {status}")
+
+
 def allocate_pinned(size: int) -> int:
     """The address of host memory that every GPU can write, kept until the process ends.
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fi_core import device_errors
+from fi_core import cudart, device_errors
 from fi_core.cards import CARDS, Card, card_of
 from fi_core.jit import builder, loader
 from fi_core.jit.spec import Spec, View
@@ -151,8 +152,23 @@ def _real_gpu(index: int) -> Gpu:
     return Gpu(card_of(index))
 
 
+class _Thread(threading.local):
+    """Each thread opens a GPU once."""
+
+    def __init__(self) -> None:
+        self.gpu = functools.cache(self._open)
+
+    @staticmethod
+    def _open(index: int) -> Gpu:
+        cudart.bind_context(index)
+        return _real_gpu(index)
+
+
+_thread = _Thread()
+
+
 def _own_gpu(tensor: torch.Tensor) -> Gpu | None:
-    return _real_gpu(tensor.get_device()) if tensor.is_cuda else None
+    return _thread.gpu(tensor.get_device()) if tensor.is_cuda else None
 
 
 # Gives the Gpu that serves a tensor, or None where the reference does.
@@ -186,6 +202,6 @@ def dry_run(card: str | Card) -> Iterator[list[Spec]]:
 def record_specs() -> Iterator[list[Spec]]:
     """List the kernels that the block's calls launch, in order of first use."""
     specs: list[Spec] = []
-    recorder = functools.cache(lambda index: _Recorder(card_of(index), specs))
+    recorder = functools.cache(lambda index: _Recorder(_thread.gpu(index).card, specs))
     with redirect(lambda tensor: recorder(tensor.get_device()) if tensor.is_cuda else None):
         yield specs

@@ -15,8 +15,8 @@ PREPARED_HEADS = 8  # of one block
 _WIDEST_SPLIT_KEYS = 128  # a transition must fit in shared memory
 # Estimates for an H100 at size 128, in microseconds. With the general kernels and with the fused one: a chunk when its
 # block has an SM to itself, and an SM's time for a chunk of a split sequence on a busy card.
-_CHUNK_TIMES = {False: (1.2, 5.4), True: (1.7, 4.5)}
-_LINK, _LAUNCHES = 1.7, 5.0  # linking one segment, and the two more launches
+_CHUNK_TIMES = {False: (1.2, 5.4), True: (2.6, 6.7)}
+_LINK, _LAUNCHES = 2.2, 5.0  # linking one segment, and the two more launches
 
 
 class Heads(NamedTuple):
