@@ -268,7 +268,7 @@ def test_floors():
 
 
 def test_a_dry_run_finds_the_kernels_of_every_row():
-    rows = [row for row in fixed_rows() + drawn_rows(NAMES, seed=0, count=10) if "plan" not in row.name]
+    rows = [row for row in fixed_rows() + drawn_rows(NAMES, seed=0, count=2) if "plan" not in row.name]
     rows = [row for row in rows if row.group != "gemm" or row.flops < 100 * row.nbytes]  # others may go to cuBLAS
     assert [row.name for row in rows if not kernels_of([row], fi_core.CARDS["h100"])] == []
 

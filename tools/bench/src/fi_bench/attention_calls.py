@@ -1,5 +1,6 @@
 """How each library is asked to solve an attention problem. The wrappers serve both fi_attention and FlashInfer."""
 
+import random
 from functools import cache, partial
 from typing import Any
 
@@ -44,6 +45,24 @@ def prefill_wrapper(library: Any, device: torch.device, problem: Attention, **op
     wrapper = library.BatchPrefillWithRaggedKVCacheWrapper(workspace(device), **options)
     wrapper.plan(q_indptr, indptr(problem.kv_lens, device), *_sizes(problem), problem.v_dim, **rule)
     return lambda q, k, v: wrapper.run(q, k, v)
+
+
+def our_api(library: Any, device: torch.device, problem: Attention) -> Call:
+    """Needs a causal mask."""
+    q_indptr = indptr(problem.q_lens, device) if len(set(problem.q_lens)) > 1 else None
+    if problem.page_size:
+        batch = library.Batch.paged(*problem.page_tables(device), q_indptr)
+    else:
+        batch = library.Batch.ragged(indptr(problem.kv_lens, device), q_indptr)
+    return partial(library.attention, batch=batch, causal=max(problem.q_lens) > 1, window=problem.window)
+
+
+def by_attention(row: Row, problem: Attention) -> Row:
+    return row.through("attention()", using("fi_attention", our_api, problem=problem))
+
+
+def by_either_name(rng: random.Random, row: Row, problem: Attention) -> Row:
+    return rng.choice([by_attention(row, problem), row.through("the wrapper", row.ours)])
 
 
 def decode_wrapper(library: Any, device: torch.device, problem: Attention) -> Call:

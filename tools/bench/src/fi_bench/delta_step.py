@@ -102,6 +102,18 @@ def _by_flashinfers_names(library: Any, device: torch.device, step: Step) -> Cal
     return call if step.tokens == 1 else verify
 
 
+def our_api(library: Any, device: torch.device, step: Step) -> Call:
+    advance = partial(library.gated_delta_step, key_first=step.key_first, update=step.tokens == 1)
+
+    def call(q: Tensor, k: Tensor, v: Tensor, state: Tensor, slots: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+        log_rate, a, dt_bias, b = rest[:4]
+        history = rest[4] if step.tokens > 1 else None
+        out = advance(q, k, v, state, a, b, log_rate, dt_bias, slots=slots if step.pooled else None, history=history)
+        return out, state if history is None else history
+
+    return call
+
+
 def _fla(library: Any, device: torch.device, step: Step) -> Call:
     """It is given its gates ready, and the states of the batch in its own layout. It saves only the last ones."""
 

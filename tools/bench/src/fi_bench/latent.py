@@ -79,7 +79,7 @@ class Sparse(Latent):
 
 @dataclass(frozen=True)
 class Indexer(Latent):
-    """The inputs are FP8 queries, the index cache and the heads' weights. Each query sees at least `top_k` keys."""
+    """The inputs are FP8 queries, the index cache and the heads' weights."""
 
     heads: int = 64
     qk_dim: int = 128
@@ -111,8 +111,8 @@ class Indexer(Latent):
         def check(output: torch.Tensor) -> None:
             for row, (slots, scores) in expected.items():
                 chosen = scores[torch.isin(slots, output[row])]
-                assert len(chosen) == self.top_k, f"query {row} has only {len(chosen)} of its own slots"
-                shortfall = scores.topk(self.top_k).values - chosen.sort(descending=True).values
+                assert len(chosen) == min(self.top_k, len(slots)), f"query {row} has {len(chosen)} of its own slots"
+                shortfall = scores.topk(len(chosen)).values - chosen.sort(descending=True).values
                 assert shortfall.max() <= SCORE_TOLERANCE * scores.abs().max(), f"query {row} lacks a better key"
 
         return check

@@ -1,5 +1,6 @@
 """How each library is asked to solve a latent attention problem. FlashInfer's names serve fi_attention too."""
 
+import random
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -35,6 +36,15 @@ def latent_row(group: str, name: str, problem: Latent, ours: Any = latent_attent
         nbytes=problem.kv_bytes + problem.q_and_out_bytes,
         flops=problem.flops,
     )
+
+
+def by_any_name(rng: random.Random, kind: str, problem: Latent) -> Row:
+    names: dict[str, Any] = {"latent_attention()": latent_attention, "the wrapper": wrapper}
+    if len(set(problem.q_lens)) == 1 and not isinstance(problem, Sparse):
+        names["trtllm's name"] = trtllm_decode
+    name = rng.choice(list(names))
+    sizes = f"b{len(problem.q_lens)} q{sum(problem.q_lens)} kv{sum(problem.kv_lens)} longest {max(problem.kv_lens)}"
+    return latent_row("mla", f"{kind} {sizes} {problem.model_label} by {name}", problem, names[name])
 
 
 def _peers(problem: Latent) -> dict[str, Setup]:

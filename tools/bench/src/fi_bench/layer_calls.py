@@ -22,15 +22,17 @@ def _prepared(model: Model, plain: Weights) -> fi_moe.Experts:
     return fi_moe.prepare_experts(w1, w2, b1=b1, b2=b2, total_experts=model.experts, **shaping)
 
 
+def router(model: Model, device: torch.device) -> Call:
+    route = functools.partial(fi_moe.route, top_k=model.top_k)
+    if not model.groups:
+        return route
+    bias, kept = torch.zeros(model.experts, device=device), model.groups // 2
+    return functools.partial(route, method="deepseek_v3", bias=bias, groups=model.groups, kept_groups=kept, scale=SCALE)
+
+
 def our_api(model: Model) -> Setup:
     def setup(device: torch.device) -> Call:
-        experts = _prepared(model, weights_of(model, device))
-        route = functools.partial(fi_moe.route, top_k=model.top_k)
-        if model.groups:
-            bias, kept = torch.zeros(model.experts, device=device), model.groups // 2
-            route = functools.partial(
-                route, method="deepseek_v3", bias=bias, groups=model.groups, kept_groups=kept, scale=SCALE
-            )
+        experts, route = _prepared(model, weights_of(model, device)), router(model, device)
         return lambda x, logits: fi_moe.moe(x, route(logits), experts)
 
     return setup

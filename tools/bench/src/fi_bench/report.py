@@ -4,7 +4,8 @@ import statistics
 from pathlib import Path
 
 from fi_bench.groups import NAMES
-from fi_bench.measure import MAX_SETS, ROTATED_BYTES
+from fi_bench.growth import SLACK
+from fi_bench.measure import EAGER_BATCH, MAX_SETS, ROTATED_BYTES
 from fi_bench.results import Record, Result, by_group, mean_ratio
 from fi_bench.row import CEILINGS, FP8_SPEEDUP
 from fi_bench.timers import HOST_BATCH, ROUNDS, SLOW_ROUNDS, SLOW_US
@@ -69,13 +70,24 @@ _METHOD = f"""\
 | `hatch run bench run --skip-peers fa4` | Leaves out the matching peers; `.` matches them all |
 | `hatch run bench run --build-peers` | Lets FlashInfer compile or download the kernels that it lacks; otherwise those routes fail at once |
 | `hatch run bench run --results DIR` | Records in `DIR` instead of `tools/bench/results` |
-| `hatch run bench fresh` | Times shapes drawn from real models' ranges, and lists the worst first. Records nothing |
-| `hatch run bench fresh --seed 7 --count 10` | Repeats the draw of a printed seed, with 10 rows in each group |
+| `hatch run bench fresh` | Times a small and a large drawn shape of every one-GPU operator, in a graph and eager, and lists the ten worst, also when interrupted. Records nothing |
+| `hatch run bench fresh --seed 7 --count 10` | Draws from this seed, with 10 rows for each operator |
+| `hatch run bench grow` | Compares our time and a call's peak memory at a usual size and at ten times that. Records nothing |
 | `hatch run bench report` | Writes this page and its charts; needs no GPU |
 
 A run replaces only its own rows in `<card>.csv`. `<card>.json` holds the card's name, the versions at the last run and
 who was not timed. `<card>.notes.md` is written by hand and appears under the card's tables.
-To add a group, add a file to `tools/bench/src/fi_bench/groups` that defines `rows()` and, for `fresh`, `draw(rng)`."""  # noqa: E501
+To add a group, add a file to `tools/bench/src/fi_bench/groups` that defines `rows()` and, for `fresh`, `draw(rng)`
+or a list of such functions, `DRAWS`.
+
+`fresh` draws from real models' ranges. Where an operator has both our name and FlashInfer's, a row takes one of them.
+The groups `recorded` and `small-ops` have only drawn rows. `recorded` keeps to the ranges of the serving workloads in
+[FlashInfer-Trace](https://github.com/flashinfer-ai/flashinfer-bench). `small-ops` are the merges, routing, bit packing,
+index helpers and repacking; all but routing are checked against our CPU backend. A row's `eager` time is the CPU time of a
+call, the best of {ROUNDS} batches of up to {EAGER_BATCH}. Eager calls are ranked by that or their GPU time, whichever is longer.
+
+`grow` marks time that grows over {SLACK} times as fast as both the floor and the size, and memory that grows over {SLACK} times
+as fast as the size."""  # noqa: E501
 
 
 def write_report(results: Path, page: Path) -> None:

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +13,7 @@ Inputs = tuple[torch.Tensor, ...]
 Call = Callable[..., Any]
 Setup = Callable[[torch.device], Call]
 Check = Callable[[Any], None]
+Draw = Callable[[random.Random], "Row"]
 
 # Bytes and 16-bit FLOPs per second that well-tuned code sustains; datasheet peaks are out of reach.
 CEILINGS = {"h100": (3.0e12, 800e12), "h200": (4.4e12, 800e12)}
@@ -52,6 +53,16 @@ class Row:
     host_time: bool = False
     picks_weights: bool = False  # `nbytes` are weights that each set picks from a store that all sets share
     memory_of: tuple[str, ...] = ()  # the contenders whose peak memory is reported
+    other_kernels: Call | None = None  # given a set of inputs, launches those of our kernels that only peers need
+
+    @property
+    def work(self) -> float:
+        """A measure by which to compare rows' sizes on any card."""
+        return self.floor_us("h100")
+
+    def through(self, name: str, ours: Setup) -> "Row":
+        """The same problem, with our side called by another name."""
+        return replace(self, name=f"{self.name} by {name}", ours=ours)
 
     def floor_us(self, card: str) -> float:
         """The time that memory or the tensor cores need, whichever is longer; 0 on a card of unknown speed."""

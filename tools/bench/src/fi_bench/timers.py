@@ -47,8 +47,8 @@ class GraphTimer:
 class HostTimer:
     """Makes a batch of eager calls on the first set of inputs."""
 
-    def __init__(self, call: Call, sets: Sequence[Inputs], device: torch.device) -> None:
-        self._call, self._inputs, self._device = call, sets[0], device
+    def __init__(self, call: Call, sets: Sequence[Inputs], device: torch.device, batch: int | None = None) -> None:
+        self._call, self._inputs, self._device, self._batch = call, sets[0], device, batch or HOST_BATCH
 
     def first_output(self) -> Any:
         return self._call(*self._inputs)
@@ -57,9 +57,9 @@ class HostTimer:
         call, inputs = self._call, self._inputs
         torch.get_device_module(self._device).synchronize()
         start = time.perf_counter()
-        for _ in range(HOST_BATCH):
+        for _ in range(self._batch):
             call(*inputs)
-        return (time.perf_counter() - start) * 1e6 / HOST_BATCH
+        return (time.perf_counter() - start) * 1e6 / self._batch
 
     def summarise(self, samples: list[float]) -> float:
         return min(samples)  # other processes only ever add time

@@ -1,11 +1,13 @@
 """One file for each group of rows, found by its name.
 
 A file defines `rows()`, the fixed rows, and may define `draw(rng)`, one row of a random but realistic shape.
+A group of several operators has a list of such functions in `DRAWS` instead, so that no seed misses one of them.
 """
 
 import pkgutil
 import random
 from collections.abc import Iterable
+from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 
@@ -23,10 +25,17 @@ def fixed_rows(groups: Iterable[str] = NAMES) -> list[Row]:
 
 
 def drawn_rows(groups: Iterable[str], seed: int, count: int) -> list[Row]:
-    """`count` rows of each group. A group's rows depend on the seed, and not on which other groups are drawn."""
+    """`count` rows from each draw, spread from the smallest to the largest of four times as many.
+
+    A group's rows depend on the seed, and not on which other groups are drawn.
+    """
     rows = []
     for group in groups:
-        if draw := getattr(_module(group), "draw", None):
-            rng = random.Random(f"{seed} {group}")
-            rows += [draw(rng) for _ in range(count)]
+        module, rng = _module(group), random.Random(f"{seed} {group}")
+        for draw in [module.draw] if hasattr(module, "draw") else getattr(module, "DRAWS", []):
+            pool = sorted((draw(rng) for _ in range(4 * count)), key=lambda row: row.work)
+            picks = (
+                [pool[i * (len(pool) - 1) // (count - 1)] for i in range(count)] if count > 1 else [rng.choice(pool)]
+            )
+            rows += [replace(row, group=group) for row in picks]
     return rows

@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 from fi_bench.attention import Attention
-from fi_bench.attention_calls import attention_row, decode_wrapper, prefill_routes, xqa
+from fi_bench.attention_calls import attention_row, by_either_name, decode_wrapper, prefill_routes, xqa
 from fi_bench.row import Row, draw_size, using
 
 BATCHES = {
@@ -41,4 +41,5 @@ def draw(rng: random.Random) -> Row:
     longest = draw_size(rng, 256, min(65536, 2**19 // batch))
     kv_lens = [draw_size(rng, longest // 16, longest) for _ in range(batch)]
     problem = one_query_each(kv_lens, page_size=rng.choice([1, 16, 16, 64, 128])).with_drawn_model(rng)
-    return decode(f"decode b{batch} kv{sum(kv_lens)} longest {max(kv_lens)} {problem.model_label}", problem)
+    row = decode(f"decode b{batch} kv{sum(kv_lens)} longest {max(kv_lens)} {problem.model_label}", problem)
+    return by_either_name(rng, row, problem)

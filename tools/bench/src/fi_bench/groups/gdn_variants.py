@@ -1,11 +1,13 @@
 """Recurrent layers beyond the `gdn` group: pools, draft tokens, long and many prompts, and Mamba."""
 
+import random
+
 import torch
 
 from fi_bench.delta_prefill import variant_rows
 from fi_bench.delta_step import Step, step_row
-from fi_bench.mamba import mamba_rows
-from fi_bench.row import Row
+from fi_bench.mamba import mamba_row, mamba_rows
+from fi_bench.row import Row, draw_size
 
 GROUP = "gdn-variants"
 STEPS = (
@@ -18,3 +20,7 @@ STEPS = (
 
 def rows() -> list[Row]:
     return [*(step_row(GROUP, step) for step in STEPS), *variant_rows(GROUP), *mamba_rows(GROUP)]
+
+
+def draw(rng: random.Random) -> Row:
+    return mamba_row(GROUP, draw_size(rng, 1, 256), rng.choice([torch.bfloat16, torch.float32]))

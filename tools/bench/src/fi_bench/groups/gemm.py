@@ -2,6 +2,9 @@
 
 import random
 
+import torch
+
+from fi_bench.groups.gemm_variants import mm_bf16
 from fi_bench.product_calls import by, cublas, linear
 from fi_bench.products import Product, draw_shape
 from fi_bench.row import Row, draw_dtype, dtype_label
@@ -17,4 +20,6 @@ def rows() -> list[Row]:
 
 
 def draw(rng: random.Random) -> Row:
-    return plain(Product(*draw_shape(rng), dtype=draw_dtype(rng)))
+    product = Product(*draw_shape(rng), dtype=draw_dtype(rng))
+    way = rng.choice([linear, mm_bf16]) if product.dtype is torch.bfloat16 else linear
+    return plain(product).through(f"{way.__name__}()", by(way, product))

@@ -1,5 +1,6 @@
 """Grouped products, FlashInfer's interfaces and layouts, the fused activation, and the host's share of a call."""
 
+import random
 from dataclasses import replace
 from functools import partial
 
@@ -9,9 +10,10 @@ from torch import Tensor
 import fi_gemm
 from fi_bench.groups.fp8 import DEEPSEEK_EXPERT
 from fi_bench.product_calls import Timed, Way, by, cublas, deepgemm, factor, grouped_linear, indptr, linear
-from fi_bench.products import BLOCKS, FACTOR, FP8, Operand, Product
-from fi_bench.row import Row
+from fi_bench.products import BLOCKS, FACTOR, FP8, Operand, Product, draw_shape
+from fi_bench.row import Row, draw_size
 from fi_core.formats import tile_scales
+from fi_core.sizes import round_up
 
 
 def _tiled(operand: Operand) -> Tensor:
@@ -113,3 +115,21 @@ def rows() -> list[Row]:
         *(variant("silu fused", Product(m, 28672, 4096, gated=True), linear) for m in (1, 16, 128, 4096)),
         replace(variant("eager linear", Product(1, 256, 1024), linear), host_time=True, nbytes=0, flops=0),
     ]
+
+
+def _draw_dense(rng: random.Random) -> Row:
+    shape = draw_shape(rng, k_step=128)
+    per_tensor = variant("bmm_fp8", Product(*shape, "fp8", "fp8"), bmm_fp8, scaled_mm, "torch")
+    weight_only = variant("nvfp4 x bf16", Product(*shape, w_format="nvfp4"), linear)
+    packed = both_packed(rng.choice(["nvfp4", "mxfp4", "mxfp8"]), *shape)
+    return rng.choice([per_tensor, weight_only, packed, quantised_inside(*shape)])
+
+
+def _draw_grouped(rng: random.Random) -> Row:
+    m, groups, (n, k) = draw_size(rng, 8, 8192), rng.choice([8, 32]), rng.choice([(1536, 2048), *DEEPSEEK_EXPERT])
+    plain = Product(m, n, k, groups=groups)
+    masked = experts(m, n, k, groups, capacity=round_up(max(plain.lengths), 128))
+    return rng.choice([experts(m, n, k, groups), masked, variant("segments", plain, segments, grouped_mm, "torch")])
+
+
+DRAWS = [_draw_dense, _draw_grouped]

@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 from fi_bench.latent import Latent
-from fi_bench.latent_calls import latent_row
+from fi_bench.latent_calls import by_any_name, latent_row
 from fi_bench.row import Row, draw_dtype, draw_size
 
 MODELS = (  # heads, size of a key, size of a value
@@ -36,4 +36,4 @@ def draw(rng: random.Random) -> Row:
     heads //= rng.choice([gpus for gpus in (1, 2, 4, 8) if heads % gpus == 0])
     page_size, dtype = rng.choice([1, 16, 32, 64, 64, 128]), draw_dtype(rng)
     problem = one_query_each(kv_lens, heads, qk_dim=qk_dim, v_dim=v_dim, page_size=page_size, dtype=dtype)
-    return latent_row("mla", f"mla b{batch} kv{sum(kv_lens)} longest {max(kv_lens)} {problem.model_label}", problem)
+    return by_any_name(rng, "mla", problem)

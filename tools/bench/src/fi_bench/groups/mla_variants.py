@@ -1,5 +1,6 @@
 """The other forms of latent attention, its indexer, and the copies around it."""
 
+import random
 from functools import partial
 from typing import Any
 
@@ -7,8 +8,8 @@ import torch
 
 from fi_bench.groups.mla import one_query_each
 from fi_bench.latent import Indexer, Latent, Sparse
-from fi_bench.latent_calls import deepgemm_indexer, latent_row, select_slots, trtllm_decode, wrapper
-from fi_bench.row import Call, Check, Row, ours_and_flashinfer, random_inputs, using
+from fi_bench.latent_calls import by_any_name, deepgemm_indexer, latent_row, select_slots, trtllm_decode, wrapper
+from fi_bench.row import Call, Check, Draw, Row, draw_size, ours_and_flashinfer, random_inputs, using
 
 GROUP = "mla-variants"
 SKEWED = [65536] + [512] * 63
@@ -114,3 +115,31 @@ def rows() -> list[Row]:
         indexer("indexer top-2048 of 64x16384", Indexer([1] * 64, [16384] * 64)),
         indexer("indexer top-2048, chunk 512 on 8192", Indexer([512], [8192])),
     ]
+
+
+def _draw_lengths(rng: random.Random, least_keys: int) -> tuple[list[int], list[int]]:
+    """Of the queries and the keys of a decode step, of drafts, or of a prompt's chunk."""
+    batch = draw_size(rng, 1, 64)
+    q_lens = rng.choice([[1] * batch, [rng.randint(2, 4)] * batch, [draw_size(rng, 16, 512)]])
+    return q_lens, [length + draw_size(rng, least_keys, 16384) for length in q_lens]
+
+
+def _draw_dense(rng: random.Random) -> Row:
+    return by_any_name(rng, "mla", Latent(*_draw_lengths(rng, 128), rng.choice([16, 128]), fp8_kv=rng.random() < 0.3))
+
+
+def _draw_sparse(rng: random.Random) -> Row:
+    return by_any_name(rng, "mla top-2048", Sparse(*_draw_lengths(rng, 2048), rng.choice([16, 128])))
+
+
+def indexer_of(q_lens: list[int], kv_lens: list[int]) -> Row:
+    return indexer(f"indexer top-2048 b{len(q_lens)} q{sum(q_lens)} kv{sum(kv_lens)}", Indexer(q_lens, kv_lens))
+
+
+DRAWS: list[Draw] = [
+    _draw_dense,
+    _draw_sparse,
+    lambda rng: indexer_of(*_draw_lengths(rng, 2048)),
+    lambda rng: concat(draw_size(rng, 1, 4096), rng.choice([16, 128])),
+    lambda rng: append(draw_size(rng, 1, 8), 64 * draw_size(rng, 1, 32)),
+]

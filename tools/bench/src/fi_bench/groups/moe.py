@@ -8,6 +8,7 @@ import torch
 from fi_bench.layer_calls import grouped_mm, our_api
 from fi_bench.layers import Model, layer
 from fi_bench.row import Inputs, Row, draw_dtype, draw_size, dtype_label
+from fi_core.ops import silu_and_mul
 
 # Experts, top k, hidden size and intermediate size of Qwen3-30B-A3B, Granite 3.1 1B, OLMoE, Qwen1.5-MoE, Qwen3-Next,
 # and of Qwen3-235B-A22B and Mixtral 8x7B on one of four GPUs.
@@ -25,10 +26,13 @@ def plain(tokens: int, shape: tuple[int, int, int, int] = SHAPES[0], dtype: torc
     def make_inputs(device: torch.device) -> Inputs:
         return torch.randn(tokens, hidden, dtype=dtype, device=device), torch.randn(tokens, experts, device=device)
 
+    def activation(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        return silu_and_mul(x.new_empty(tokens * top_k, 2 * inner))
+
     peers = {"torch-grouped-mm": grouped_mm(model)} if dtype is torch.bfloat16 else {}
     row = layer("moe", f"{model.name} t{tokens}", model, tokens, False, our_api(model), **peers)
     hit = int(experts * (1 - (1 - top_k / experts) ** tokens))
-    return replace(row, make_inputs=make_inputs, nbytes=hit * 6 * hidden * inner)
+    return replace(row, make_inputs=make_inputs, nbytes=hit * 6 * hidden * inner, other_kernels=activation)
 
 
 def rows() -> list[Row]:

@@ -3,6 +3,7 @@
 import itertools
 import random
 from dataclasses import replace
+from functools import partial
 
 from fi_bench.groups.moe import plain
 from fi_bench.layer_calls import our_api, trtllm
@@ -32,5 +33,8 @@ def rows() -> list[Row]:
     ]
 
 
-def draw(rng: random.Random) -> Row:
-    return of_model(rng.choice(MODELS), rng.random() < 0.5, draw_size(rng, 1, 8192), rng.random() < 0.5)
+def _draw(is_trtllm: bool, rng: random.Random) -> Row:
+    return of_model(rng.choice(MODELS), is_trtllm, draw_size(rng, 1, 8192), rng.random() < 0.5)
+
+
+DRAWS = [partial(_draw, False), partial(_draw, True)]

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,8 +69,10 @@ def rows() -> list[Row]:
     return [make_row(tokens, width) for tokens in (1, 128, 16384) for make_row, width in operators]
 
 
-def draw(rng: random.Random) -> Row:
-    make_row, widths = rng.choice([(fused_add_rmsnorm, HIDDEN_SIZES), (silu_and_mul, MLP_SIZES)])
+def _draw(make_row: Callable[..., Row], widths: tuple[int, ...], rng: random.Random) -> Row:
     dtype = draw_dtype(rng)
     row = make_row(draw_size(rng, 1, 16384), rng.choice(widths), dtype)
     return replace(row, name=f"{row.name} {dtype_label(dtype)}")
+
+
+DRAWS = [partial(_draw, fused_add_rmsnorm, HIDDEN_SIZES), partial(_draw, silu_and_mul, MLP_SIZES)]

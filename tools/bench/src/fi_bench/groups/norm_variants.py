@@ -147,10 +147,13 @@ def _to_blocks(name: str, step: Step, shape: Sequence[int], format: str, setup: 
         data, scales = (_sampled(x if is_fp8 else x.view(torch.uint8)) for x in output)
         return dequantize_blocks(data, scales, format)
 
-    def expect(*inputs: Tensor) -> Check:
+    def in_two_steps(*inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         ones[inputs[0].device] = inputs[0].new_ones(1, dtype=torch.float32)
+        return quantize(step.formula(*inputs))
+
+    def expect(*inputs: Tensor) -> Check:
         # On all rows, which also builds the quantiser's kernel: a peer's call may build nothing.
-        exact, baseline = step.exact(*inputs), values(quantize(step.formula(*inputs)))
+        exact, baseline = step.exact(*inputs), values(in_two_steps(*inputs))
         return lambda output: assert_matches(values(output), exact, baseline)
 
     return _row(
@@ -162,6 +165,7 @@ def _to_blocks(name: str, step: Step, shape: Sequence[int], format: str, setup: 
         ours=using("fi_core.ops", lambda library, device: setup(library)),
         peers={"fi + our quantize": _followed_by(step, quantize), "(fi alone)": using("flashinfer", step.setup)},
         expect_of_peer={"(fi alone)": step.expect},
+        other_kernels=in_two_steps,
     )
 
 
@@ -218,12 +222,12 @@ def rows() -> list[Row]:
     ]
 
 
-def draw(rng: random.Random) -> Row:
-    choices: list[tuple[Sequence[Callable[..., Row]], Sequence[int]]] = [
-        (NORMS, HIDDEN_SIZES),
-        (GATES, MLP_SIZES),
-        ([partial(to_fp8_blocks, step) for step in (RMS, ADD_RMS, GEMMA, ADD_GEMMA)], HIDDEN_SIZES),
-        ([partial(to_fp8_blocks, step) for step in (SILU, GELU_TANH)], MLP_SIZES),
-    ]
-    makers, widths = rng.choice(choices)
+def _draw(makers: Sequence[Callable[..., Row]], widths: Sequence[int], rng: random.Random) -> Row:
     return rng.choice(makers)(draw_size(rng, 1, LARGE), rng.choice(widths))
+
+
+DRAWS = [
+    partial(_draw, [*NORMS, *(partial(to_fp8_blocks, step) for step in (RMS, GEMMA))], HIDDEN_SIZES),
+    partial(_draw, [partial(to_fp8_blocks, step) for step in (ADD_RMS, ADD_GEMMA)], HIDDEN_SIZES),
+    partial(_draw, [*GATES, *(partial(to_fp8_blocks, step) for step in (SILU, GELU_TANH))], MLP_SIZES),
+]

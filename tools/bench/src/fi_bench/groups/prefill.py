@@ -4,7 +4,7 @@ import random
 from functools import partial
 
 from fi_bench.attention import Attention
-from fi_bench.attention_calls import attention_row, cudnn, fa4, prefill_routes, prefill_wrapper, xqa
+from fi_bench.attention_calls import attention_row, by_either_name, cudnn, fa4, prefill_routes, prefill_wrapper, xqa
 from fi_bench.row import Row, draw_size, using
 
 
@@ -56,4 +56,5 @@ def draw(rng: random.Random) -> Row:
         kv_lens = [length + draw_size(rng, 128, 16384) for length in q_lens]
         problem = Attention(q_lens, kv_lens, page_size=rng.choice([1, 16, 16, 64, 128]))
     problem = problem.with_drawn_model(rng)
-    return prefill(f"{kind} b{len(q_lens)} q{sum(q_lens)} kv{sum(problem.kv_lens)} {problem.model_label}", problem)
+    row = prefill(f"{kind} b{len(q_lens)} q{sum(q_lens)} kv{sum(problem.kv_lens)} {problem.model_label}", problem)
+    return by_either_name(rng, row, problem)

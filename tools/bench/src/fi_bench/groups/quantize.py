@@ -1,7 +1,9 @@
 """The quantisers, which have no peer here and are held against the floor."""
 
 import random
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ import fi_gemm
 from fi_bench.groups.norm import HIDDEN_SIZES
 from fi_bench.products import BLOCKS
 from fi_bench.row import Call, Check, Row, draw_dtype, draw_size, dtype_label, random_inputs
-from fi_core.formats import dequantize_blocks
+from fi_core.formats import dequantize_blocks, scale_shape
 
 CASES = (
     *((format, "linear") for format in ("fp8", *BLOCKS)),
@@ -56,5 +58,22 @@ def rows() -> list[Row]:
     return [quantize(format, layout, count, 7168) for count in (16, 16384) for format, layout in CASES]
 
 
+def _by_flashinfers_name(format: str, *size: Any) -> Row:
+    row, name = quantize(format, "128x4", *size), f"{format}_quantize"
+
+    def setup(device: torch.device) -> Call:
+        scale = {"a_global_sf": torch.full((1,), GLOBAL_SCALES[format], device=device)} if format == "nvfp4" else {}
+        return partial(getattr(fi_gemm, name), **scale)
+
+    def expect(x: Tensor) -> Check:
+        check, tiles = row.expect(x), scale_shape(x.shape, format, "128x4")
+        factor = torch.full((1,), 1 / GLOBAL_SCALES[format], device=x.device) if format == "nvfp4" else None
+        return lambda output: check(fi_gemm.Quantized(format, output[0], output[1].reshape(tiles), factor, "128x4"))
+
+    return replace(row.through(f"{name}()", setup), expect=expect)
+
+
 def draw(rng: random.Random) -> Row:
-    return quantize(*rng.choice(CASES), draw_size(rng, 1, 16384), rng.choice(HIDDEN_SIZES), draw_dtype(rng))
+    format, layout = rng.choice(CASES)
+    size = draw_size(rng, 1, 16384), rng.choice(HIDDEN_SIZES), draw_dtype(rng)
+    return _by_flashinfers_name(format, *size) if layout == "128x4" else quantize(format, layout, *size)

@@ -285,7 +285,19 @@ def rows() -> list[Row]:
     return [*fusions, fusion(Step(8192), True), *each_name(Step(16)), *each_name(Step(8192))]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(make_row: Callable[[Step, random.Random], Row], rng: random.Random) -> Row:
     step = Step(draw_size(rng, 1, 16384), *rng.choice(MODELS), draw_dtype(rng))
-    drawn = fusion(step, rng.random() < 0.5) if rng.random() < 0.4 else rng.choice(each_name(step))
+    drawn = make_row(step, rng)
     return replace(drawn, name=f"{drawn.name} {dtype_label(step.dtype)}")
+
+
+DRAWS = [
+    functools.partial(_draw, lambda step, rng: fusion(step, has_norm=rng.random() < 0.5)),
+    functools.partial(_draw, lambda step, rng: rotation(rng.choice([x for x in ROTATIONS if "cos_sin" in x]), step)),
+    functools.partial(
+        _draw, lambda step, rng: rotation(rng.choice([x for x in ROTATIONS if "cos_sin" not in x]), step)
+    ),
+    functools.partial(_draw, lambda step, rng: quantization(step, appends=False, is_mla=rng.random() < 0.5)),
+    functools.partial(_draw, lambda step, rng: quantization(step, appends=True, is_mla=rng.random() < 0.5)),
+    functools.partial(_draw, lambda step, rng: append(step)),
+]

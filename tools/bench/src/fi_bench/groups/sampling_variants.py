@@ -1,5 +1,7 @@
 """The samplers on other inputs, an engine's whole sampling step, the filters, and speculative sampling."""
 
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fi_bench.row import Call, Check, Inputs, Row, ours_and_flashinfer, using
+from fi_bench.groups.sampling import VOCABULARIES
+from fi_bench.row import Call, Check, Inputs, Row, draw_size, ours_and_flashinfer, using
 from fi_bench.samplers import FLAT, PEAKED, ROUNDING, Scores, allowed, check_tokens, fixed_seed, sampler
 
 GROUP = "sampling-variants"
@@ -175,3 +178,16 @@ def rows() -> list[Row]:
     widest = Scores(256)
     at_256 = [sampler(GROUP, replace(widest, dtype=torch.bfloat16), "logits", top_k=50, top_p=0.9), softmax(widest)]
     return [*rows_for(Scores(1)), *rows_for(Scores(64)), *at_256, renorm(widest, top_p=0.9)]
+
+
+def _draw(makers: Sequence[Callable[[Scores], Row]], rng: random.Random) -> Row:
+    scores = Scores(draw_size(rng, 1, 256), rng.choice(VOCABULARIES))
+    row = rng.choice(makers)(scores)
+    return replace(row, name=f"{row.name} v{scores.vocab}")
+
+
+DRAWS = [
+    partial(_draw, [whole_step]),
+    partial(_draw, [softmax, partial(renorm, top_k=50), partial(renorm, top_p=0.9), mask_logits]),
+    partial(_draw, [partial(chain, drafts=drafts) for drafts in (1, 3, 5)]),
+]

@@ -1,6 +1,7 @@
 """One denoise step of a block-diffusion model, on blocks that are wholly masked."""
 
 import random
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ def _in_torch(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return candidates, (confidence > THRESHOLD) | (confidence == confidence.amax(-1, keepdim=True))
 
 
-def unmask(batch: int, block: int = 32, vocab: int = 157184, dtype: torch.dtype = torch.bfloat16) -> Row:
+def unmask(
+    batch: int, block: int = 32, vocab: int = 157184, dtype: torch.dtype = torch.bfloat16, is_fused: bool = True
+) -> Row:
     mask_id = vocab - 1
 
     def make_inputs(device: torch.device) -> tuple[torch.Tensor]:
@@ -38,7 +41,10 @@ def unmask(batch: int, block: int = 32, vocab: int = 157184, dtype: torch.dtype 
             if not (used and is_capturing()):
                 blocks.fill_(mask_id)
             tokens, used = blocks[used], used + 1 if is_capturing() else 0
-            library.denoise_step(logits, tokens, mask_id, rule)
+            if is_fused:
+                library.denoise_step(logits, tokens, mask_id, rule)
+            else:
+                library.accept(tokens, library.propose(logits, tokens, mask_id), mask_id, rule)
             return tokens
 
         return call
@@ -57,9 +63,10 @@ def unmask(batch: int, block: int = 32, vocab: int = 157184, dtype: torch.dtype 
 
         return check
 
+    name = f"unmask {batch}x{block} v{vocab}" + f" {dtype_label(dtype)}" * (dtype is not torch.bfloat16)
     return Row(
         group="unmask",
-        name=f"unmask {batch}x{block} v{vocab}" + f" {dtype_label(dtype)}" * (dtype is not torch.bfloat16),
+        name=name + " by propose() and accept()" * (not is_fused),
         make_inputs=make_inputs,
         expect=expect,
         ours=using("fi_dllm", setup),
@@ -72,6 +79,9 @@ def rows() -> list[Row]:
     return [unmask(1), unmask(16)]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(is_fused: bool, rng: random.Random) -> Row:
     block, vocab = rng.choice([4, 8, 16, 32, 64]), rng.choice([*VOCABULARIES, 157184])
-    return unmask(draw_size(rng, 1, 2048 // block), block, vocab, draw_dtype(rng))
+    return unmask(draw_size(rng, 1, 2048 // block), block, vocab, draw_dtype(rng), is_fused)
+
+
+DRAWS = [partial(_draw, True), partial(_draw, False)]

@@ -1,5 +1,6 @@
 """Attention's other head sizes, dtypes and masks, and shared prefixes."""
 
+import random
 from dataclasses import replace
 
 import torch
@@ -8,7 +9,7 @@ from fi_bench.attention import Attention
 from fi_bench.attention_calls import cascade_wrapper
 from fi_bench.groups.decode import decode, one_query_each
 from fi_bench.groups.prefill import causal_prompts, prefill
-from fi_bench.row import Row, using
+from fi_bench.row import Row, draw_size, using
 
 
 def cascade(name: str, problem: Attention) -> Row:
@@ -40,3 +41,14 @@ def rows() -> list[Row]:
         prefill("tree verify 32x(16 on 4k)", Attention([16] * 32, [4096] * 32, page_size=16, mask="tree")),
     ]
     return [replace(row, group="variants") for row in variants]
+
+
+def draw(rng: random.Random) -> Row:
+    batch = draw_size(rng, 2, 64)
+    if rng.random() < 0.5:
+        shared = 16 * draw_size(rng, 8, 1024)
+        kv_lens = [shared + draw_size(rng, 16, 512) for _ in range(batch)]
+        return cascade(f"cascade b{batch} on a shared {shared}", one_query_each(kv_lens, shared_pages=shared // 16))
+    drafts, keys = rng.randint(4, 31), draw_size(rng, 128, 8192)
+    trees = Attention([drafts] * batch, [keys] * batch, page_size=16, mask="tree")
+    return prefill(f"tree verify {batch}x({drafts} on {keys})", trees)
