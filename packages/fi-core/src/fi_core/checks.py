@@ -13,6 +13,13 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 INDICES = (torch.int32, torch.int64)
 
+# Size limits that several operators share. docs/limits.md lists them all.
+MAX_COUNT = 2**30  # of what a kernel steps through in 32 bits, which leaves room to round up to a tile
+MAX_SCALED_ROW = 2**28  # offsets within a band of tiled scales have 32 bits
+MAX_VOCABULARY = 2**24  # one program merges the summaries of a whole row
+MAX_HEADS = 65535  # a grid's second axis
+MAX_HELD = 4096  # elements of a row that one program holds whole
+
 
 def _either(choices: Sequence[object]) -> str:
     return " or ".join(map(str, choices))
@@ -25,6 +32,12 @@ def check_integer(name: str, value: object, least: float = -math.inf, most: floa
         allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} is {value}, but must be {allowed}")
     return int(value)
+
+
+def check_size(name: str, size: int, unit: str, most: int) -> None:
+    """Refuse a size that the kernels cannot take. Call it from a cached function, where it costs no host time."""
+    if size > most:
+        raise ValueError(f"{name} has {size} {unit}, but on a GPU may have at most {most}")
 
 
 def check_tensor(name: str, value: object, dtypes: Sequence[torch.dtype], *ranks: int) -> torch.Size:

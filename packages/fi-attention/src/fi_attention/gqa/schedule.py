@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fi_attention.gqa import specs
-from fi_attention.gqa.kernels.work import PARCEL_COLUMNS, PARCEL_WORDS, RECORD_WORDS
+from fi_attention.gqa.kernels.work import MAX_KEYS, PARCEL_COLUMNS, PARCEL_WORDS, RECORD_WORDS
 from fi_core import Card, Spec
+from fi_core.checks import MAX_COUNT, MAX_HEADS, check_size
 from fi_core.gpu import Grid
 from fi_core.sizes import ceil_div
 
@@ -21,6 +22,8 @@ _SHORT_PROMPT = 64
 _MOST_DIRECT_KEYS = 512
 # Heads whose pieces run together. With more, too few blocks at a time would share one head's keys in L2.
 _SECTION_HEADS = 8
+# Of a whole batch, whose requests may share pages. The decode kernel counts its steps in 32 bits.
+_MOST_DECODED_KEYS = 2**33
 
 
 class Decode(NamedTuple):
@@ -59,6 +62,12 @@ def refuse_fp32(layer: specs.Layer) -> None:
     for name, dtype in ("q", layer.q), ("out", layer.out):
         if dtype is torch.float32:
             raise ValueError(f"{name} has dtype torch.float32, but on a GPU it needs 16 bits or torch.float8_e4m3fn")
+
+
+def check_queries(tokens: int, heads: int, requests: int) -> None:
+    check_size("q", heads, "heads", MAX_HEADS)
+    check_size("q", tokens * heads, "rows over all its heads", MAX_COUNT)
+    check_size("batch", requests, "requests", MAX_COUNT)
 
 
 def _decode(layer: specs.Layer, heads: int, mean_rows: float) -> Decode | None:
@@ -159,6 +168,9 @@ def schedule(
     (tokens, q_heads, qk_size), (*slots, kv_heads, v_size) = q_shape, v_shape
     layer = specs.Layer(card, qk_size, v_size, q_heads // kv_heads, slots[1] if len(slots) == 2 else None, *kinds)
     refuse_fp32(layer)
+    check_queries(tokens, q_heads, requests)
+    if layer.page_size is None:  # the kernels check a paged request's length
+        check_size("k", slots[0], "rows", MAX_KEYS)
     # An invariant call must not choose its kernel, or cut its keys, by the batch.
     mean_rows = math.inf if batch_invariant else tokens * layer.full_group / max(requests, 1)
     heads, keys = q_heads // layer.group, 0 if batch_invariant else pages * (layer.page_size or 1)
@@ -171,8 +183,9 @@ def schedule(
         hopper = specs.hopper_prefill(layer, True)
     general = specs.general(layer, few_rows=mean_rows <= specs.FEW_ROWS)
     pieces = hopper and size_pieces(layer, hopper, *sizes)
+    all_keys = keys if layer.kv_indptr else requests * keys
     return Schedule(
-        _decode(layer, kv_heads, mean_rows),
+        _decode(layer, kv_heads, mean_rows) if all_keys <= _MOST_DECODED_KEYS else None,
         pieces and _direct(layer, pieces, *sizes),
         pieces,
         size_pieces(layer, general, *sizes),

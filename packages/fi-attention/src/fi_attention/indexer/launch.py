@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fi_attention.indexer.reference import MAX_KV_LEN, SCALE_BYTES
 from fi_core import Gpu, Spec, view
+from fi_core.checks import MAX_COUNT, check_size
 from fi_core.jit.spec import Argument
 from fi_core.ops import top_k_page_table_transform
 from fi_core.sizes import ceil_div, next_power_of_2
@@ -32,15 +33,29 @@ def _page_bytes(cache: Tensor) -> Tensor:
     return (cache if cache.dtype is torch.uint8 else cache.view(torch.uint8)).flatten(1)
 
 
-@functools.cache
+def _cache_view(page_size: int, size: int) -> Argument:
+    page_bytes = page_size * (size + SCALE_BYTES)
+    check_size("cache", page_bytes, "bytes in a page", MAX_COUNT)
+    return view(torch.uint8, None, page_bytes)
+
+
+@functools.lru_cache(4096)
 def _score_spec(
-    arch: int, heads: int, size: int, page_size: int, shares_keys: bool, table_rank: int, *dtypes: torch.dtype | None
+    arch: int,
+    heads: int,
+    size: int,
+    pages: int,
+    page_size: int,
+    shares_keys: bool,
+    table_rank: int,
+    *dtypes: torch.dtype | None,
 ) -> Spec:
+    check_size("cache", pages * page_size, "slots", MAX_COUNT)  # the result is int32
     q_indptr, kv_indptr, page_ids, last_page_len, kv_lens = dtypes
     padded_heads = max(next_power_of_2(heads), 16)
     arguments = dict(
         q=view(torch.float8_e4m3fn, None, heads, size),
-        cache=view(torch.uint8, None, page_size * (size + SCALE_BYTES)),
+        cache=_cache_view(page_size, size),
         weights=view(torch.float32, None, heads, aligned=False),
         q_indptr=_indices(q_indptr),
         kv_indptr=_indices(kv_indptr),
@@ -70,7 +85,7 @@ def select_slots(
     max_kv_len: int | None,
     out: Tensor,
 ) -> None:
-    (tokens, heads, size), page_size, pages = q.shape, cache.shape[1], _page_bytes(cache)
+    (tokens, heads, size), (page_count, page_size, _, _), pages = q.shape, cache.shape, _page_bytes(cache)
     requests = page_ids.shape[0] if kv_indptr is None else kv_indptr.shape[0] - 1
     if out.device != q.device:  # the selection would find it only after the scoring
         raise ValueError("out is on another device")
@@ -78,7 +93,7 @@ def select_slots(
         return gpu.run_torch(_pad, out)
     tables = q_indptr, kv_indptr, page_ids, last_page_len, kv_lens
     dtypes = [None if table is None else table.dtype for table in tables]
-    spec = _score_spec(gpu.card.arch, heads, size, page_size, tokens > requests, page_ids.ndim, *dtypes)
+    spec = _score_spec(gpu.card.arch, heads, size, page_count, page_size, tokens > requests, page_ids.ndim, *dtypes)
     longest = min(page_ids.shape[-1] * page_size, MAX_KV_LEN if max_kv_len is None else max_kv_len)
     width = max(ceil_div(longest, _TILE_KEYS), 1) * _TILE_KEYS
     step = ceil_div(tokens, ceil_div(tokens, _SCRATCH_WORDS // (width + _ROW_WORDS)))
@@ -104,8 +119,7 @@ def _pad(out: Tensor) -> None:
 
 @functools.cache
 def _append_spec(arch: int, dtype: torch.dtype, slots: torch.dtype, page_size: int, size: int) -> Spec:
-    cache = view(torch.uint8, None, page_size * (size + SCALE_BYTES))
-    arguments = dict(keys=view(dtype, None, size), slots=_indices(slots), cache=cache)
+    arguments = dict(keys=view(dtype, None, size), slots=_indices(slots), cache=_cache_view(page_size, size))
     return Spec(f"{_KERNELS}.append:append_keys", arch, {**arguments, "errors": "int64"}, dict(TOKENS=_APPENDED_TOKENS))
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_core import Gpu, Spec, view
+from fi_core.checks import MAX_HEADS, MAX_HELD, check_size
 from fi_core.jit.spec import View
 from fi_core.sizes import ceil_div, next_power_of_2
 
@@ -23,6 +24,9 @@ def _choose_append(
     arch: int, dtype: torch.dtype, page_size: int, heads: int, k_size: int, v_size: int, *index_dtypes: torch.dtype
 ) -> tuple[Spec, int]:
     """The kernel, and how many programs share a token."""
+    check_size("append_key", heads, "heads", MAX_HEADS)
+    check_size("append_key", k_size, "features in a head", MAX_HELD)
+    check_size("append_value", v_size, "features in a head", MAX_HELD)
     width = next_power_of_2(max(k_size, v_size))
     tile_heads = min(next_power_of_2(heads), max(_TILE // width, 1))
     spec = Spec(
@@ -70,6 +74,8 @@ def append(
 def _choose_append_latent(
     arch: int, dtype: torch.dtype, page_size: int, latent: int, rope: int, *index_dtypes: torch.dtype
 ) -> Spec:
+    check_size("append_ckv", latent, "columns", MAX_HELD)
+    check_size("append_kpe", rope, "columns", MAX_HELD)
     return Spec(
         f"{_KERNELS}.append:append_latent",
         arch,

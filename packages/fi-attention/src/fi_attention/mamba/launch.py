@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from fi_core import Gpu, Spec, view
+from fi_core.checks import MAX_HELD, check_size
 from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div, next_power_of_2
 
@@ -36,6 +37,7 @@ def _choose(
 ) -> tuple[Spec, int]:
     """The kernel, and its blocks for each sequence."""
     heads, size, width, groups = sizes
+    check_size("state", width, "columns", MAX_HELD)
     state, x, dt, A, B, C, D = dtypes
     z, dt_bias, sources, targets, accepted, cu_seqlens, buffer, buffer_rows = optional
     tokens, columns, per_warp = [None] * (rank - 2), next_power_of_2(width), 32 * 16 // state.itemsize

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from fi_attention.gqa.schedule import Pieces, refuse_fp32, size_pieces
+from fi_attention.gqa.schedule import Pieces, check_queries, refuse_fp32, size_pieces
 from fi_attention.gqa.specs import FEW_ROWS, Layer, Planned, general
 from fi_attention.mla import specs
 from fi_core import Card
+from fi_core.checks import MAX_COUNT, check_size
 
 # Latent keys are wide, so splitting any more than these repays the launch of the merge.
 _NEVER_SPLIT_KEYS = 128
@@ -48,6 +49,10 @@ def schedule(
     (tokens, heads, size), (pages, page_size, _) = q_shape, k_shape
     layer = Layer(card, size, size, heads, page_size, *kinds)._replace(rope_size=rope_size)
     refuse_fp32(layer)
+    check_queries(tokens, heads, requests)
+    if layer.has_slots:
+        check_size("slots", entries, "columns", MAX_COUNT)
+        check_size("cache", pages * page_size, "slots", MAX_COUNT)
     sizes = requests, tokens, entries if layer.has_slots else entries * page_size
     hopper = _hopper(layer, *sizes) if pages else None  # the copy engine needs a cache that exists
     few_rows = layer.has_slots or tokens * heads <= FEW_ROWS * requests

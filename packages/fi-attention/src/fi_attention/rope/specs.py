@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fi_core import Gpu, Spec, view
+from fi_core.checks import MAX_HEADS, MAX_HELD, check_size
 from fi_core.gpu import Grid
 from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div, next_power_of_2
@@ -74,7 +75,10 @@ def _choose(
     streams = []
     for name, (width, tile_rows) in zip(_SOURCES, shapes, strict=True):
         if name in given and width:
-            streams.append((math.prod(given[name][1]) // width, tile_rows))
+            heads = math.prod(given[name][1]) // width
+            check_size(name, heads, "heads", MAX_HEADS)
+            check_size(name, width, "features in a head", MAX_HELD)
+            streams.append((heads, tile_rows))
         else:
             arguments[name] = None
     group = max(_GROUP_TOKENS, *(tile_rows for _, tile_rows in streams))  # so that it fills whole tiles

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fi_core import Gpu, Spec, view
+from fi_core.checks import MAX_VOCABULARY, check_size
 from fi_core.jit.spec import Argument, View
 from fi_core.sizes import ceil_div, next_power_of_2
 
@@ -67,6 +68,7 @@ def _proposal(dtype: torch.dtype | None) -> dict[str, Argument]:
 
 @functools.cache
 def _choose(call: _Call) -> _Kernels:
+    check_size("logits", call.vocabulary, "columns", MAX_VOCABULARY)
     tile, itemsize = _tile(call.logits, call.vocabulary), call.logits.itemsize
     piece = 32 * tile.warps * tile.steps * tile.width
     pieces = ceil_div(call.vocabulary, piece)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fi_core import Card, Gpu, Spec, view
+from fi_core.checks import MAX_COUNT, check_size
 from fi_core.formats import FP4_FORMATS
 from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div, next_power_of_2
@@ -86,15 +87,24 @@ def choose_tile_rows(piece: Piece) -> int:
     return 64 if piece.batch_invariant else 16 if typical <= 16 else 64 if typical <= 64 else 128
 
 
+@functools.lru_cache(4096)
+def _steps(rows: int, depth: int, width: int, w_format: str | None, is_transposed: bool) -> tuple[int, int]:
+    """Loads are 16 bytes wide only if the compiler knows that no row ends inside one."""
+    check_size("x", rows, "rows", MAX_COUNT)
+    check_size("x", depth, "columns", MAX_COUNT)
+    check_size("out", width, "columns", MAX_COUNT)
+    depth_step = 8 if w_format is None else 32 if w_format in FP4_FORMATS else 16
+    width_step = 16 if is_transposed and w_format else 8
+    return 1 if depth % depth_step else depth_step, 1 if width % width_step else width_step
+
+
 def multiply(gpu: Gpu, piece: Piece) -> None:
     x, w, out, w_format = piece.x, piece.w, piece.out, piece.w_format
-    (*groups, _, depth), width = x.shape, out.shape[-1]
+    (*groups, rows, depth), width = x.shape, out.shape[-1]
     is_blocked = w.ndim == (4 if groups or piece.is_ragged else 3)
     is_transposed = not is_blocked and w.stride(-2) == 1 and w.stride(-1) != 1
     tile_rows = piece.tile_rows or choose_tile_rows(piece)
-    # Loads are 16 bytes wide only if the compiler knows that no row ends inside one.
-    depth_step = 8 if w_format is None else 32 if w_format in FP4_FORMATS else 16
-    width_step = 16 if is_transposed and w_format else 8
+    depth_step, width_step = _steps(rows, depth, width, w_format, is_transposed)
 
     tensors = (
         x, w.mT if is_transposed else w, out, piece.x_scales, piece.w_scales, piece.x_factor, piece.w_factor,
@@ -105,7 +115,7 @@ def multiply(gpu: Gpu, piece: Piece) -> None:
         tuple(None if tensor is None else (tensor.dtype, tensor.ndim) for tensor in tensors),
         (piece.x_format, w_format, piece.w_layout, piece.w_order, piece.activation, pairing),
         next_power_of_2(max(tile_rows, 16)), piece.is_listed, is_transposed, is_blocked,
-        1 if depth % depth_step else depth_step, 1 if width % width_step else width_step,
+        depth_step, width_step,
     )  # fmt: skip
     spec, columns = _choose(gpu.card, form)
     tiles = plan(gpu, piece, tile_rows)

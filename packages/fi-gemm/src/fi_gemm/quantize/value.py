@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fi_core.checks import FP8S, check_shape, check_tensor
+from fi_core.checks import FP8S, MAX_SCALED_ROW, check_shape, check_tensor
 from fi_core.formats import BLOCK_SIZES, BYTE_SCALE_FORMATS, FORMATS, FP4_FORMATS, LAYOUTS, scale_shape
 
 FP4S = (torch.uint8, torch.float4_e2m1fn_x2)
@@ -26,9 +26,10 @@ def check_blocks(name: str, shape: Sequence[int], format: str) -> None:
     """`shape` counts elements, not bytes."""
     if len(shape) < 2:
         raise ValueError(f"{name} has {len(shape)} dimensions, but needs at least 2")
-    if format in BYTE_SCALE_FORMATS and shape[-1] % BLOCK_SIZES[format]:
+    if format in BYTE_SCALE_FORMATS and ((width := shape[-1]) % BLOCK_SIZES[format] or width > MAX_SCALED_ROW):
         raise ValueError(
-            f"{name} has rows of {shape[-1]} elements, but {format} needs a multiple of {BLOCK_SIZES[format]}"
+            f"{name} has rows of {width} elements, but {format} needs a multiple of {BLOCK_SIZES[format]}, "
+            f"and at most {MAX_SCALED_ROW}"
         )
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fi_core import Gpu
+from fi_core.checks import MAX_COUNT, check_size
 from fi_core.sizes import ceil_div
 from fi_gemm.parts import (
     MULTIPLIED_AS_FP8,
@@ -125,6 +126,7 @@ def experts(
     step = _tokens_at_once(layer, tokens, top_k)
     if step == tokens:
         return _run(gpu, layer, 0, ids, None if weights_on_input else weights, out, slot_rows)
+    check_size("routing.ids", tokens * top_k, "entries", MAX_COUNT)
     for first in range(0, tokens, step):
         window = slice(first, first + step)
         _run(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fi_core import Gpu, Spec, view
+from fi_core.checks import MAX_HELD, check_size
 from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div, next_power_of_2
 
@@ -22,6 +23,7 @@ class Sorter(NamedTuple):
 SHORT, MIDDLING, LONG = Sorter(32, 128, 4), Sorter(32, 1024, 8), Sorter(512, 0, 8)
 MOST_MIDDLING = 4096  # slots. Each block counts them all.
 MOST_SLOTS = 1 << 17  # for one sort, whose time grows with their square
+_MOST_CHOICES = 256  # of a token. The sum is unrolled over them.
 _COUNTS_AT_ONCE = 4096  # more would need so many registers that one block fills an SM
 _MOST_LISTERS = 16  # blocks that write the tile list
 _NARROW, _WIDE = (256, 1), (1024, 2)  # the columns and warps of a block that sums
@@ -29,7 +31,11 @@ _WIDE_BLOCKS_PER_SM = 8  # from which wide blocks keep the GPU busy
 
 
 @functools.cache
-def _sort_specs(arch: int, sorter: Sorter, dtype: torch.dtype, top_k: int, bins: int) -> tuple[Spec, Spec]:
+def _sort_specs(arch: int, sorter: Sorter, dtype: torch.dtype, top_k: int, experts: int) -> tuple[Spec, Spec, int]:
+    """The two kernels, and the counts of a run."""
+    check_size("w1", experts, "experts", MAX_HELD)
+    check_size("routing.ids", top_k, "experts for each token", _MOST_CHOICES)
+    bins = max(next_power_of_2(experts), 32)
     ids, counts = view(dtype, None, top_k, aligned=False), view(torch.int32, None, bins)
     share: dict[str, Argument] = dict(first_expert="int32", experts="int32")
     arguments: dict[str, Argument] = dict(ids=ids, counts=None if sorter.step else counts)
@@ -40,6 +46,7 @@ def _sort_specs(arch: int, sorter: Sorter, dtype: torch.dtype, top_k: int, bins:
     return (
         Spec(f"{_KERNELS}.sort:count_runs", arch, dict(ids=ids, counts=counts, **share), sizes, options),
         Spec(f"{_KERNELS}.sort:sort_slots", arch, arguments, dict(sizes, STEP=step), options),
+        bins,
     )
 
 
@@ -56,9 +63,9 @@ def sort(
 ) -> None:
     """Fill `slot_rows`, in which rows count from `first_row`, and as much of `row_ids` and `tiles` as is used."""
     tokens, top_k = ids.shape
-    slots, bins = tokens * top_k, max(next_power_of_2(experts), 32)
+    slots = tokens * top_k
     sorter = SHORT if slots <= SHORT.step else MIDDLING if slots <= MOST_MIDDLING else LONG
-    count, place = _sort_specs(gpu.card.arch, sorter, ids.dtype, top_k, bins)
+    count, place, bins = _sort_specs(gpu.card.arch, sorter, ids.dtype, top_k, experts)
     runs, counts = ceil_div(slots, sorter.run), None
     if not sorter.step:
         counts = tiles.new_empty((runs, bins))

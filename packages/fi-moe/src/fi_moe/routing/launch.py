@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fi_core import Gpu, Spec, view
+from fi_core.checks import MAX_HELD, check_size
 from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div, next_power_of_2
 from fi_moe.routing.reference import BIASED, formula_of
@@ -30,6 +31,7 @@ def _choose(
     replays: bool,
 ) -> tuple[Spec, int]:
     """The kernel, and the tokens in each of its blocks."""
+    check_size("logits", experts, "experts", MAX_HELD)
     if kept_groups == groups:
         groups = kept_groups = 1
     lanes, slots = (max(next_power_of_2(count), _WARP) for count in (groups, top_k))

@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fi_core.checks import MAX_COUNT, check_size
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import Spec, view
 from fi_core.sizes import ceil_div, next_power_of_2
@@ -16,6 +17,7 @@ def _choose(
     arch: int, dtype: torch.dtype, rank: int, width: int, activation: str = "silu", has_scales: bool = False
 ) -> tuple[Spec, int, int]:
     """The kernel, the elements in one program's rows, and how many programs share those rows."""
+    check_size("input", 2 * width, "columns", MAX_COUNT)
     outer = [None] * (rank - 1)
     block = min(max(next_power_of_2(width), 128 if has_scales else 1), _TILE)
     arguments = dict(

@@ -3,6 +3,7 @@ import functools
 import torch
 from torch import Tensor
 
+from fi_core.checks import MAX_COUNT, check_size
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import Spec
 from fi_core.ops.resident.launch import FILTER
@@ -13,6 +14,7 @@ from fi_core.ops.sampling.launch import OPTIONS, rows_view, vector_view
 def _choose(
     arch: int, dtype: torch.dtype, out_dtype: torch.dtype, vocabulary: int, form: str, *vectors: torch.dtype | None
 ) -> Spec:
+    check_size("probs" if form == "renorm" else "logits", vocabulary, "columns", MAX_COUNT)
     temperatures, top_ks, top_ps = map(vector_view, vectors)
     return Spec(
         "fi_core.ops.filters.kernels.filter:filter_rows",

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fi_core.checks import MAX_SCALED_ROW, check_size
 from fi_core.formats import FP4_FORMATS
 from fi_core.gpu import Gpu, Grid
 from fi_core.jit.spec import Argument, Spec, view
@@ -54,6 +55,7 @@ def _choose(
     if 0 in shape:
         return None
     parts, outer, width = _Parts(*options), [None] * (len(shape) - 1), shape[-1]
+    check_size("input", width, "columns", MAX_SCALED_ROW)
     count = round_up(shape.numel() // width, 128 if parts.layout == "128x4" else 1)
     has_wide_loads = width * dtype.itemsize % 16 == 0  # narrow ones take more registers
     widest = 16384 if has_wide_loads else 8192

@@ -34,6 +34,8 @@ def _time(card: Card, rows: int, layout: Layout, steps: int, residents: int) -> 
 
 @functools.lru_cache(4096)
 def cluster_for(card: Card, rows: int, groups: int, itemsize: int, has_mask: bool) -> tuple[int, int] | None:
-    """The blocks of a cluster and the warps of a block, or None if a row does not fit."""
+    """The blocks of a cluster and the warps of a block, or None if a row or the grid does not fit."""
+    if rows * MOST_BLOCKS >= 2**31:
+        return None
     best = min(layouts(card, max(groups, 1), itemsize, has_mask), key=lambda x: _time(card, rows, *x), default=None)
     return best and (best[0].blocks, best[0].block_warps)

@@ -3,6 +3,7 @@ import functools
 import torch
 from torch import Tensor
 
+from fi_core.checks import MAX_VOCABULARY, check_size
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import Spec, View, view
 from fi_core.ops.resident.launch import SAMPLE
@@ -23,6 +24,7 @@ def vector_view(dtype: torch.dtype | None) -> View | None:
 
 @functools.cache
 def _choose(arch: int, dtype: torch.dtype, vocabulary: int, has_mask: bool, *vectors: torch.dtype | None) -> Spec:
+    check_size("logits or probs", vocabulary, "columns", MAX_VOCABULARY)
     indices, temperatures, top_ks, top_ps, min_ps, seeds, offsets, out, valid, logprobs = map(vector_view, vectors)
     groups = ceil_div(vocabulary, GROUP)
     return Spec(

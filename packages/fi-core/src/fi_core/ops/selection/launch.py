@@ -3,6 +3,7 @@ import functools
 import torch
 from torch import Tensor
 
+from fi_core.checks import MAX_COUNT, check_size
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import Spec, view
 from fi_core.ops.resident.launch import SELECT
@@ -62,12 +63,14 @@ def select(
     mapped: Tensor | None,
 ) -> None:
     """`k` is the width of the outputs. `largest_first` needs `values` and `indices`, and leaves `mapped` out."""
-    rows = scores.shape[0]
+    rows, width = scores.shape
     if not rows or not k:
         return
     tensors = scores, starts, lengths, offsets, page_table, table_rows, table_starts, values, indices, mapped
     arguments = *tensors, int(last_wins), page_size, k, gpu.error_record("select")
     if not SELECT.try_launch(gpu, rows, *arguments):
+        if width > MAX_COUNT:  # spares the call
+            check_size("input", width, "columns", MAX_COUNT)
         spec = _general_spec(gpu.card.arch, *[None if x is None else x.dtype for x in tensors])
         gpu.launch(spec, (rows, 1, 1), *arguments)
     if largest_first and values is not None and indices is not None:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fi_core.checks import MAX_HELD, MAX_VOCABULARY, check_size
 from fi_core.gpu import Gpu
 from fi_core.jit.spec import LONG, Argument, Spec, view
 from fi_core.ops.sampling.reference import GROUP
@@ -30,6 +31,8 @@ def _choose(
     target_dtype: torch.dtype,
     *vectors: torch.dtype | None,
 ) -> _Kernels:
+    check_size("draft_probs", vocabulary, "columns", MAX_VOCABULARY)
+    check_size("target_probs", drafts + 1, "positions", MAX_HELD)
     draft, target = (
         view(dtype, None, None, vocabulary, aligned=vocabulary * dtype.itemsize % 16 == 0)
         for dtype in (draft_dtype, target_dtype)
