@@ -179,6 +179,15 @@ def test_more_than_2_to_the_31_elements():
     assert_fp4_blocks(codes[-4:], bytes[-4:], exact_norm(x[-4:], weight), 32)
 
 
+@pytest.mark.gpu
+def test_fp4_after_an_add_of_more_than_2_to_the_31_elements():
+    x, residual = (torch.randn(175_000, 12_288, dtype=torch.float16, device="cuda") for _ in range(2))
+    weight, total = torch.randn(12_288, dtype=torch.float16, device="cuda"), x[-4:].float() + residual[-4:].float()
+    codes, bytes = ops.add_rmsnorm_fp4quant(x, residual, weight, block_size=32)
+    assert_fp4_blocks(codes[-4:], bytes[-4:], exact_norm(total, weight), 32)
+    assert_matches(residual[-4:], total)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

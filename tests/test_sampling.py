@@ -37,6 +37,7 @@ FROM_PROBS = [
     (ops.min_p_sampling_from_probs, dict(min_p=0.3)),
     (ops.top_k_top_p_sampling_from_probs, dict(top_k=9, top_p=0.6)),
 ]
+FROM_LOGITS = [(ops.sampling_from_logits, {}), (ops.top_k_top_p_sampling_from_logits, dict(top_k=9, top_p=0.6))]
 
 
 def draw_many(row, count, **options):
@@ -259,6 +260,31 @@ def test_a_row_of_nan_is_flagged_and_leaves_the_others_alone(sampler, settings, 
     assert torch.equal(tokens, expected) and valid.tolist() == [True, False, True, False, True]
     with pytest.raises(ValueError, match="probs has NaN in row 1"):
         sampler(probs, **settings, check_nan=True)
+
+
+@pytest.mark.parametrize(("sampler", "settings"), FROM_LOGITS)
+def test_a_row_of_nan_logits_gives_token_0_and_leaves_the_others_alone(sampler, settings, any_device):
+    logits = torch.randn(4, SMALL, device=any_device)
+    expected = sampler(logits, **settings, seed=1)
+    logits[1], expected[1] = NAN, 0
+    tokens = sampler(logits, **settings, seed=1)
+    assert torch.equal(tokens, expected)
+    with pytest.raises(ValueError, match="logits has NaN in row 1"):
+        sampler(logits, **settings, check_nan=True)
+
+
+@pytest.mark.parametrize(("sampler", "settings"), FROM_PROBS + FROM_LOGITS)
+def test_each_sampler_follows_a_rows_own_seed(sampler, settings, device):
+    flat = torch.full((4, SMALL), 1 / SMALL, device=device)
+
+    def draws(*seeds):
+        seed = torch.tensor(seeds, device=device)
+        return torch.stack([sampler(flat, **settings, seed=seed, offset=offset) for offset in range(12)], 1).tolist()
+
+    first, changed, reordered = draws(1, 2, 3, 4), draws(1, 5, 6, 7), draws(4, 3, 2, 1)
+    assert len(set(map(tuple, first))) == 4
+    assert [a == b for a, b in zip(first, changed, strict=True)] == [True, False, False, False]
+    assert reordered == first[::-1]
 
 
 def test_check_nan_names_logits(device):

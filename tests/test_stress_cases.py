@@ -7,9 +7,12 @@ import pytest
 import torch
 
 import fi_core
-from attention_cases import E4M3, SINGLE, Case
+from attention_cases import E4M3, POISON, SINGLE, TABLE_DECODE, Case
+from fi_attention import Batch
 from fi_core import ops
+from fi_core.cards import card_of
 from fi_core.examples import Inputs, compare
+from fi_core.gpu import Gpu, redirect
 from fi_core.jit import builder
 from fi_core.testing import assert_matches
 from runtime_support import EXAMPLES, Sandbox, needs_compilers, run_in_fresh_process, tiny_spec
@@ -26,7 +29,38 @@ def test_decoding_odd_groups_of_heads_with_default_options(heads, kv_heads, devi
 @pytest.mark.gpu
 @pytest.mark.parametrize(("q_len", "kv_len"), [(300, 4096), (1024, 1024)])
 def test_one_request_with_a_window_and_no_causal_mask(q_len, kv_len):
-    Case(SINGLE, q_len, [kv_len], CUDA, kv_heads=2, window=333).check(causal=False)
+    """The more SMs a card claims, the more finely the keys are split."""
+    case, card = Case(SINGLE, q_len, [kv_len], CUDA, kv_heads=2, window=333), card_of(CUDA)
+    expected = case.expected(causal=False)
+    for share in 1, 2, 3, 8:
+        gpu = Gpu(card._replace(sm_count=card.sm_count // share))
+        with redirect(lambda _, gpu=gpu: gpu):
+            results = case.run(causal=False)
+        expected.check(*results)
+
+
+def test_the_unused_pages_that_a_table_lists_may_hold_nan(any_device):
+    lengths = [32, 64, 96, 48]
+    case = Case(TABLE_DECODE, 1, lengths, any_device, kv_heads=1)
+    is_used = torch.arange(128, device=any_device) < case.batch.kv_lens[:, None]
+    cache = case.q.new_full((2, 4, 128, 1, 128), torch.nan)
+    cache[0][is_used], cache[1][is_used] = case.keys, case.values
+    case.k, case.v = cache.view(2, 32, 16, 1, 128)
+    case.batch = Batch.from_table(torch.arange(32, device=any_device).view(4, 8), case.batch.kv_lens)
+    case.check()
+
+
+@each_kind
+def test_a_query_cut_from_a_wider_tensor_gives_the_bits_of_a_packed_copy(kind, any_device):
+    case = make_case(kind, any_device, [9, 3], [40, 70], kv_heads=1, layout="dense")
+    wrapper = planned(kind, case)
+    packed, _ = run(wrapper, case)
+    wide_q, wide_out = (case.q.new_full((*case.q.shape[:2], 256), fill) for fill in (torch.nan, POISON))
+    case.q = wide_q[..., :128].copy_(case.q)
+    made, _ = run(wrapper, case)
+    run(wrapper, case, out=wide_out[..., :128])
+    assert torch.equal(made, packed) and torch.equal(wide_out[..., :128], packed)
+    assert (wide_out[..., 128:] == POISON).all()
 
 
 @each_kind
