@@ -79,8 +79,8 @@ def delta_step(batch=1, size=128):
     fi_attention.gated_delta_step(q, q, q, state=state, a=gate, b=gate, A_log=floats(2), dt_bias=floats(2))
 
 
-def delta_prefill(sequences=1, size=128):
-    q = halves(1000 * sequences, 2, size)
+def delta_prefill(sequences=1, size=128, length=1000, heads=2):
+    q = halves(length * sequences, heads, size)
     fi_attention.chunk_gated_delta_rule(q, q, q, cu_seqlens=ints(sequences + 1))
 
 
@@ -130,6 +130,8 @@ LIMITS = {
     "mamba": (lambda n: mamba(width=n), 4096, 1, "state"),
     "delta step": (lambda n: delta_step(size=n), 512, 1, "q"),
     "delta prefill": (lambda n: delta_prefill(size=n), 256, 1, "q"),
+    "delta prefill's tokens": (lambda n: delta_prefill(length=n), 2**30, 1, "q"),
+    "delta prefill's heads": (lambda n: delta_prefill(heads=n), 65535, 1, "q"),
     "byte scales": (lambda n: fi_gemm.quantize(halves(1, n), "mxfp8", layout="128x4"), 2**28, 32, "x"),
     "product's rows": (lambda n: linear(rows=n), 2**30, 1, "x"),
     "product's depth": (lambda n: linear(depth=n), 2**30, 1, "x"),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fi_attention.delta_prefill.kernels.records import Gates
 from fi_core import Card
+from fi_core.checks import MAX_COUNT, MAX_HEADS, check_size
 from fi_core.sizes import ceil_div, next_power_of_2, round_up
 
 UNSPLIT = 2**31 - 1  # the length of a segment that holds any sequence
@@ -80,6 +81,8 @@ def _step(card: Card, heads: Heads, chunk: int, tokens: int, sequences: int, is_
 
 @functools.lru_cache(1024)
 def schedule(card: Card, heads: Heads, tokens: int, sequences: int, is_fused: bool) -> Schedule:
+    check_size("q", tokens, "tokens", MAX_COUNT)
+    check_size("v" if heads.v > heads.q else "q", heads.total, "heads", MAX_HEADS)
     chunk = next((size for size in (64, 32) if is_fused or heads.spare_bytes(size) > 0), 16)
     step = _step(card, heads, chunk, tokens, sequences, is_fused)
     segments = tokens // step + sequences
