@@ -111,7 +111,7 @@ def measure(
             if weighed:
                 peak_bytes[label] = torch.cuda.max_memory_allocated(device) - before
             kernels |= dict.fromkeys(spec.name for spec in specs)
-            timer = GraphTimer(call, arguments) if in_graph else HostTimer(call, arguments, device)
+            timer = GraphTimer(call, arguments) if in_graph else HostTimer(call, arguments, device, row.host_batch)
             for tensor, source in zip(sets[0], original, strict=True):
                 tensor.copy_(source)  # some operators work in place
             output = timer.first_output()

@@ -51,6 +51,7 @@ class Row:
     flops: float = 0
     fp8_flops: bool = False
     host_time: bool = False
+    host_batch: int | None = None  # the eager calls of a sample, where the usual number would take seconds
     picks_weights: bool = False  # `nbytes` are weights that each set picks from a store that all sets share
     memory_of: tuple[str, ...] = ()  # the contenders whose peak memory is reported
     other_kernels: Call | None = None  # given a set of inputs, launches those of our kernels that only peers need

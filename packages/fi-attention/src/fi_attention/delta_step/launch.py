@@ -12,7 +12,7 @@ from fi_core.sizes import ceil_div, next_power_of_2
 # The elements of a warp's tile. The time of a few states is all latency, so they are spread over more warps.
 _TILE, _SMALL_TILE = 2048, 512
 _FEW_TILES_PER_SM = 32  # small ones
-_SECTOR_BYTES = 32
+_KEY_FIRST_ROWS, _KEY_FIRST_WARPS = 32, 4  # these rows lie side by side, and fewer would not fill a cache line
 
 
 def _indices(dtype: torch.dtype | None, rank: int = 1) -> Argument:
@@ -35,8 +35,9 @@ def _choose(
     slots, write_slots, history = optional_dtypes
     columns = max(next_power_of_2(key_size), 8)
     is_few = batch * heads * value_size * columns <= _FEW_TILES_PER_SM * card.sm_count * _SMALL_TILE
-    rows = max((_SMALL_TILE if is_few else _TILE) // columns, _SECTOR_BYTES // state.itemsize if key_first else 1)
-    rows = min(rows, _TILE // columns, next_power_of_2(value_size))
+    warps = _KEY_FIRST_WARPS if key_first else 1
+    rows = max(warps * (_SMALL_TILE if is_few else _TILE) // columns, _KEY_FIRST_ROWS if key_first else 1)
+    rows = min(rows, warps * _TILE // columns, next_power_of_2(value_size))
 
     outer = None, 1 if tokens == 1 else None
     matrix = (key_size, value_size) if key_first else (value_size, key_size)
@@ -61,7 +62,8 @@ def _choose(
     constants: dict[str, int | str] = dict(
         ROWS=rows, COLUMNS=columns, KEY_FIRST=key_first, NORMALIZE=normalize, WRITES=writes, PREFETCH=prefetch
     )
-    spec = Spec("fi_attention.delta_step.kernels.step:delta_step", card.arch, arguments, constants, dict(num_warps=1))
+    options = dict(num_warps=warps)
+    spec = Spec("fi_attention.delta_step.kernels.step:delta_step", card.arch, arguments, constants, options)
     return spec, (batch * heads * ceil_div(value_size, rows) if tokens else 0, 1, 1)
 
 

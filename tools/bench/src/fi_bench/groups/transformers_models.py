@@ -95,6 +95,7 @@ def row_of(name: str, settings: Mapping[str, Any], step: Step) -> Row:
         nbytes=_weight_bytes(settings) if step.is_static else 0,
         picks_weights=step.is_static,
         host_time=not step.is_static,
+        host_batch=10,
     )
 
 

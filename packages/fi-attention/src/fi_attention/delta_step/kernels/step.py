@@ -1,4 +1,4 @@
-"""A warp takes some value rows of one head's state, and keeps them in registers through all of a request's tokens."""
+"""A block takes some value rows of one head's state, and keeps them in registers through all of a request's tokens."""
 
 import triton
 import triton.language as tl
@@ -93,13 +93,15 @@ def delta_step(
     inputs = q, k, v, a, b
     if PREFETCH and parts.ARCH >= 90:
         sectors = tl.arange(0, COLUMNS // 8) * 8
-        _prefetch((at(A_log, (head,)), at(dt_bias, (head,))))
-        for ahead in range(q.shape[1]):
-            _prefetch(_token_at(inputs, request, ahead, head, block % TILES * ROWS, sectors))
-        if slots is not None:  # which may not be read yet
-            _prefetch((at(slots, (request,)),))
-        else:
-            _prefetch((_tile_at(state, (request, head), rows, columns if KEY_FIRST else sectors, KEY_FIRST),))
+        if block % TILES == 0:  # prefetches of one line queue up, and would double the time of four drafts
+            _prefetch((at(A_log, (head,)), at(dt_bias, (head,))))
+            for ahead in range(q.shape[1]):
+                _prefetch(_token_at(inputs, request, ahead, head, sectors % v.shape[3], sectors))
+        guess = request
+        if slots is not None:  # the slot may still change, so this is only a hint, and must stay out of L1
+            guess = tl.load(at(slots, (request,)), volatile=True)
+        if (guess >= 0) & (guess < state.shape[0]):
+            _prefetch((_tile_at(state, (guess, head), rows, columns if KEY_FIRST else sectors, KEY_FIRST),))
     wait_for_inputs()
 
     if slots is None:
