@@ -57,7 +57,10 @@ def _peers(problem: Latent) -> dict[str, Setup]:
     if isinstance(problem, Sparse):
         peers["flashmla"] = using("flash_mla", flashmla_sparse, problem=problem)
     elif problem.page_size == FLASHMLA_PAGE_SIZE and len(set(problem.q_lens)) == 1:
-        peers[FP8_QUERIES if problem.fp8_kv else "flashmla"] = using("flash_mla", flashmla, problem=problem)
+        if not problem.fp8_kv:
+            peers["flashmla"] = using("flash_mla", flashmla, problem=problem)
+        elif problem.q_lens[0] == 1:  # on a prompt, its FP8 scheduler can abort the process
+            peers[FP8_QUERIES] = using("flash_mla", flashmla, problem=problem)
     return peers
 
 

@@ -25,7 +25,7 @@ Times are microseconds per call. A ratio is the fastest peer's time over ours, s
 `fi` is FlashInfer (`fa2`, `fa3`, `xqa` and `cascade` are its routes), `fa4` is FlashAttention-4, and `cudnn` is cuDNN
 through PyTorch. `flex` is FlexAttention, compiled for the row's shape, and `causal` is our own causal attention.
 `cublas` is cuBLAS through PyTorch, on 16-bit copies of quantised operands. `deepgemm` is DeepGEMM and `humming` is Humming.
-`flashmla` is FlashMLA."""  # noqa: E501
+`flashmla` is FlashMLA, and `fla` is flash-linear-attention."""  # noqa: E501
 
 _METHOD = f"""\
 ## Method
@@ -57,6 +57,8 @@ _METHOD = f"""\
 - Sampling rows have 151,936 fp32 scores from normal logits of deviation 3, unless the row says otherwise.
 - `fi + our quantize` is FlashInfer's norm or activation and then our quantiser, where its fused form is not timed.
 - `host` rows and `eager` rows are the CPU time of an eager call: the best of {ROUNDS} batches of {HOST_BATCH} calls.
+- `transformers-models` times one forward pass of four seeded layers, with and without our patch. Its eager rows wait for
+  the logits, in batches of 10 calls. [Generating text](generate.md#beside-flashinfer) has the method of `e2e`.
 - The floor is the time that the row's bytes or its FLOPs need, whichever is longer, at rates that tuned code sustains
   ({_CEILINGS}). A perfect stream can beat it slightly.
 
