@@ -8,7 +8,7 @@ from fi_attention.adapters.delta_prefill import chunk_gated_delta_rule
 from fi_attention.delta_prefill import gated_delta_prefill
 from fi_core.examples import Bound, Example, Inputs
 
-_BOUNDS, _LONG = (0, 130, 130, 147), 3600
+_BOUNDS, _LONG = (0, 130, 130, 147), 4200
 
 
 def _tokens(make: Inputs, count: int, size: int) -> list[torch.Tensor]:
