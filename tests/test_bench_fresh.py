@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import pytest
@@ -6,7 +7,7 @@ from click.testing import CliRunner
 
 import fi_core
 from fi_bench import cli, growth, timers
-from fi_bench.groups import NAMES, drawn_rows, mla_variants, moe_models, norm, small_ops
+from fi_bench.groups import NAMES, drawn_rows, fp8, mla_variants, moe, moe_models, names, norm, small_ops
 from fi_bench.machine import Machine
 from fi_bench.measure import Measurement, bytes_of_a_call, measure
 from fi_core.observers import list_calls
@@ -44,8 +45,9 @@ def run_dry(rows):
                 row.other_kernels(*inputs)
 
 
-def test_a_round_calls_every_operator_of_one_gpu():
-    rows = drawn_rows(NAMES, seed=1, count=2)
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_round_calls_every_operator_of_one_gpu(seed):
+    rows = drawn_rows(NAMES, seed, count=1)
     run_dry(rows)
     with list_calls() as calls:
         for row in rows:
@@ -67,6 +69,17 @@ def test_each_name_passes_the_check_of_a_small_draw(group):
     for row in smallest.values():
         measured = measure(replace(row, peers={}), CPU)
         assert not measured.untimed, row.name
+
+
+@pytest.mark.parametrize("number", range(len(names.DRAWS)))
+def test_each_further_name_passes_its_check(number, monkeypatch):
+    monkeypatch.setattr(fp8, "DEEPSEEK_EXPERT", [(256, 128)])
+    monkeypatch.setattr(moe, "SHAPES", [(8, 2, 128, 64)])
+    rng = random.Random(0)
+    row = min((names.DRAWS[number](rng) for _ in range(40)), key=lambda row: row.work)
+    inputs = row.make_inputs(CPU)
+    check = row.expect(*inputs)
+    check(row.ours(CPU)(*inputs))
 
 
 @pytest.mark.parametrize("row", SMALL, ids=lambda row: row.name)

@@ -79,11 +79,12 @@ _METHOD = f"""\
 
 A run replaces only its own rows in `<card>.csv`. `<card>.json` holds the card's name, the versions at the last run and
 who was not timed. `<card>.notes.md` is written by hand and appears under the card's tables.
-To add a group, add a file to `tools/bench/src/fi_bench/groups` that defines `rows()` and, for `fresh`, `draw(rng)`
-or a list of such functions, `DRAWS`.
+To add a group, add a file to `tools/bench/src/fi_bench/groups` that defines `rows()` and, for `fresh`, `DRAWS`:
+a list of functions that each make a row from a `random.Random`.
 
 `fresh` draws from real models' ranges. Where an operator has both our name and FlashInfer's, a row takes one of them.
-The groups `recorded` and `small-ops` have only drawn rows. `recorded` keeps to the ranges of the serving workloads in
+The groups `names`, `recorded` and `small-ops` have only drawn rows. `names` has FlashInfer's further names for attention,
+products and experts. `recorded` keeps to the ranges of the serving workloads in
 [FlashInfer-Trace](https://github.com/flashinfer-ai/flashinfer-bench). `small-ops` are the merges, routing, bit packing,
 index helpers and repacking; all but routing are checked against our CPU backend. A row's `eager` time is the CPU time of a
 call, the best of {ROUNDS} batches of up to {EAGER_BATCH}. Eager calls are ranked by that or their GPU time, whichever is longer.

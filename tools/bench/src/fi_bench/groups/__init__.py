@@ -1,7 +1,7 @@
 """One file for each group of rows, found by its name.
 
-A file defines `rows()`, the fixed rows, and may define `draw(rng)`, one row of a random but realistic shape.
-A group of several operators has a list of such functions in `DRAWS` instead, so that no seed misses one of them.
+A file defines `rows()`, the fixed rows, and may list functions in `DRAWS` that each make one row of a random but
+realistic shape. Every operator has its own, so that no seed misses it. Add one last, so that seeds keep their rows.
 """
 
 import pkgutil
@@ -31,8 +31,8 @@ def drawn_rows(groups: Iterable[str], seed: int, count: int) -> list[Row]:
     """
     rows = []
     for group in groups:
-        module, rng = _module(group), random.Random(f"{seed} {group}")
-        for draw in [module.draw] if hasattr(module, "draw") else getattr(module, "DRAWS", []):
+        rng = random.Random(f"{seed} {group}")
+        for draw in getattr(_module(group), "DRAWS", []):
             pool = sorted((draw(rng) for _ in range(4 * count)), key=lambda row: row.work)
             picks = (
                 [pool[i * (len(pool) - 1) // (count - 1)] for i in range(count)] if count > 1 else [rng.choice(pool)]

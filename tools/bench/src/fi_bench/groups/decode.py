@@ -36,10 +36,13 @@ def rows() -> list[Row]:
     ]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     batch = draw_size(rng, 1, 256)
     longest = draw_size(rng, 256, min(65536, 2**19 // batch))
     kv_lens = [draw_size(rng, longest // 16, longest) for _ in range(batch)]
     problem = one_query_each(kv_lens, page_size=rng.choice([1, 16, 16, 64, 128])).with_drawn_model(rng)
     row = decode(f"decode b{batch} kv{sum(kv_lens)} longest {max(kv_lens)} {problem.model_label}", problem)
     return by_either_name(rng, row, problem)
+
+
+DRAWS = [_draw]

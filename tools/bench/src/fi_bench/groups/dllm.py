@@ -56,7 +56,7 @@ def rows() -> list[Row]:
     ]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     kind, block = rng.choice(["prompts", "chunks", "denoise", "denoise"]), rng.choice([4, 8, 16, 32, 32])
     batch = draw_size(rng, 1, 128 if kind == "denoise" else 16)
     if kind == "prompts":
@@ -69,3 +69,6 @@ def draw(rng: random.Random) -> Row:
     problem = Attention(q_lens, kv_lens, heads, kv_heads, page_size=page_size, mask="blocks", block=block)
     name = f"{kind} B{block} b{batch} q{sum(q_lens)} kv{sum(kv_lens)} {problem.model_label}"
     return (denoise if kind == "denoise" else extend)(name, problem)
+
+
+DRAWS = [_draw]

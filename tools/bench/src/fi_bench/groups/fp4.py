@@ -18,5 +18,8 @@ def rows() -> list[Row]:
     return [mxfp4(m, 14336, 4096) for m in (1, 16, 128, 4096)]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     return mxfp4(*draw_shape(rng), draw_dtype(rng))
+
+
+DRAWS = [_draw]

@@ -18,5 +18,8 @@ def rows() -> list[Row]:
     return [block_scaled(m, n, k) for m in (1, 128, 4096) for n, k in DEEPSEEK_EXPERT]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     return block_scaled(*draw_shape(rng, k_step=128))
+
+
+DRAWS = [_draw]

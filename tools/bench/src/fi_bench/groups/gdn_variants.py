@@ -22,5 +22,8 @@ def rows() -> list[Row]:
     return [*(step_row(GROUP, step) for step in STEPS), *variant_rows(GROUP), *mamba_rows(GROUP)]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     return mamba_row(GROUP, draw_size(rng, 1, 256), rng.choice([torch.bfloat16, torch.float32]))
+
+
+DRAWS = [_draw]

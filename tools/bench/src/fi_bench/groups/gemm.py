@@ -19,7 +19,10 @@ def rows() -> list[Row]:
     return [plain(Product(m, n, k)) for m in (1, 16, 128, 4096) for n, k in shapes]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     product = Product(*draw_shape(rng), dtype=draw_dtype(rng))
     way = rng.choice([linear, mm_bf16]) if product.dtype is torch.bfloat16 else linear
     return plain(product).through(f"{way.__name__}()", by(way, product))
+
+
+DRAWS = [_draw]

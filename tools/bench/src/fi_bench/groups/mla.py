@@ -28,7 +28,7 @@ def rows() -> list[Row]:
     ]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     batch = draw_size(rng, 1, 256)
     longest = draw_size(rng, 256, min(65536, 2**19 // batch))
     kv_lens = [draw_size(rng, longest // 16, longest) for _ in range(batch)]
@@ -37,3 +37,6 @@ def draw(rng: random.Random) -> Row:
     page_size, dtype = rng.choice([1, 16, 32, 64, 64, 128]), draw_dtype(rng)
     problem = one_query_each(kv_lens, heads, qk_dim=qk_dim, v_dim=v_dim, page_size=page_size, dtype=dtype)
     return by_any_name(rng, "mla", problem)
+
+
+DRAWS = [_draw]

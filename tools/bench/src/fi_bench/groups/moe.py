@@ -18,10 +18,14 @@ SHAPES = (
 )
 
 
+def model_of(shape: tuple[int, int, int, int], dtype: torch.dtype = torch.bfloat16) -> Model:
+    experts, top_k, hidden, inner = shape
+    return Model(f"moe {dtype_label(dtype)} e{experts} top{top_k} h{hidden} i{inner}", *shape, experts, dtype=dtype)
+
+
 def plain(tokens: int, shape: tuple[int, int, int, int] = SHAPES[0], dtype: torch.dtype = torch.bfloat16) -> Row:
     """Every set draws its own logits, so the floor counts the experts that they are expected to hit."""
-    experts, top_k, hidden, inner = shape
-    model = Model(f"moe {dtype_label(dtype)} e{experts} top{top_k} h{hidden} i{inner}", *shape, experts, dtype=dtype)
+    model, (experts, top_k, hidden, inner) = model_of(shape, dtype), shape
 
     def make_inputs(device: torch.device) -> Inputs:
         return torch.randn(tokens, hidden, dtype=dtype, device=device), torch.randn(tokens, experts, device=device)
@@ -39,5 +43,8 @@ def rows() -> list[Row]:
     return [plain(tokens) for tokens in (1, 16, 256, 8192)]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     return plain(draw_size(rng, 1, 8192), rng.choice(SHAPES), draw_dtype(rng))
+
+
+DRAWS = [_draw]

@@ -230,4 +230,5 @@ DRAWS = [
     partial(_draw, [*NORMS, *(partial(to_fp8_blocks, step) for step in (RMS, GEMMA))], HIDDEN_SIZES),
     partial(_draw, [partial(to_fp8_blocks, step) for step in (ADD_RMS, ADD_GEMMA)], HIDDEN_SIZES),
     partial(_draw, [*GATES, *(partial(to_fp8_blocks, step) for step in (SILU, GELU_TANH))], MLP_SIZES),
+    partial(_draw, [partial(plain, GEMMA), partial(plain, LAYER), with_silu], HIDDEN_SIZES),
 ]

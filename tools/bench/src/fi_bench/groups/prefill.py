@@ -39,7 +39,7 @@ def rows() -> list[Row]:
     ]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     batch = draw_size(rng, 1, 32)
     kind = rng.choice(["equal prompts", "prompts", "chunks", "drafts", "chunk and decodes"])
     prompts = [draw_size(rng, 32, 16384 // batch) for _ in range(batch)]
@@ -58,3 +58,6 @@ def draw(rng: random.Random) -> Row:
     problem = problem.with_drawn_model(rng)
     row = prefill(f"{kind} b{len(q_lens)} q{sum(q_lens)} kv{sum(problem.kv_lens)} {problem.model_label}", problem)
     return by_either_name(rng, row, problem)
+
+
+DRAWS = [_draw]

@@ -73,7 +73,10 @@ def _by_flashinfers_name(format: str, *size: Any) -> Row:
     return replace(row.through(f"{name}()", setup), expect=expect)
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     format, layout = rng.choice(CASES)
     size = draw_size(rng, 1, 16384), rng.choice(HIDDEN_SIZES), draw_dtype(rng)
     return _by_flashinfers_name(format, *size) if layout == "128x4" else quantize(format, layout, *size)
+
+
+DRAWS = [_draw]

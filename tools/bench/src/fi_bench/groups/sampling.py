@@ -25,7 +25,7 @@ def rows() -> list[Row]:
     ]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     top_k, top_p = rng.choice([20, 40, 50, 64, 1000]), rng.choice([0.8, 0.9, 0.95])
     other_filters: list[dict[str, Any]] = [{}, dict(min_p=rng.choice([0.02, 0.1])), dict(top_k=top_k, top_p=top_p)]
     forms = [*_common_forms(top_k, top_p), ("logits", {}), *(("probs", filters) for filters in other_filters)]
@@ -35,3 +35,6 @@ def draw(rng: random.Random) -> Row:
     row = sampler("sampling", scores, source, **filters)
     joint_settings = f" k{top_k} p{top_p}" * ("filter_apply_order" in filters)
     return replace(row, name=f"{row.name}{joint_settings} v{scores.vocab}")
+
+
+DRAWS = [_draw]

@@ -110,9 +110,12 @@ def rows() -> list[Row]:
     ]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     width, dtype = draw_size(rng, 4096, 163840), FP32 if rng.random() < 0.6 else draw_dtype(rng)
     count = draw_size(rng, 1, 2**25 // width)
     forms: list[Callable[..., Row]] = [top_k, partial(top_k, is_sorted=True), transform]
     forms += [partial(transform, page_size=rng.choice([1, 64]))]
     return rng.choice(forms)(count, width, rng.choice([50, 256, 1024, 2048, 2048]), dtype)
+
+
+DRAWS = [_draw]

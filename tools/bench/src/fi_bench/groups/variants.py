@@ -43,7 +43,7 @@ def rows() -> list[Row]:
     return [replace(row, group="variants") for row in variants]
 
 
-def draw(rng: random.Random) -> Row:
+def _draw(rng: random.Random) -> Row:
     batch = draw_size(rng, 2, 64)
     if rng.random() < 0.5:
         shared = 16 * draw_size(rng, 8, 1024)
@@ -52,3 +52,6 @@ def draw(rng: random.Random) -> Row:
     drafts, keys = rng.randint(4, 31), draw_size(rng, 128, 8192)
     trees = Attention([drafts] * batch, [keys] * batch, page_size=16, mask="tree")
     return prefill(f"tree verify {batch}x({drafts} on {keys})", trees)
+
+
+DRAWS = [_draw]
