@@ -1,5 +1,7 @@
 """Dense, batched and grouped products of activations and weights, plain or quantised."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -33,19 +35,18 @@ def linear(
 
     With `activation`, which is "silu", "gelu" or "gelu_tanh", return `activation(y[..., :N/2]) * y[..., N/2:]`.
     """
-    weight, shape = _check_operands(x, "weight", weight, 2)
-    width, dtype = _check_finish(x, weight, bias, activation, out, out_dtype)
-    data = x.data if isinstance(x, Quantized) else x
+    weight, data, shape = _check_operands(x, "weight", weight, 2)
+    width, dtype = _check_finish(x, weight, activation, out, out_dtype)
     if len(shape) == 2:
         out = check_or_allocate("out", out, dtype, (shape[0], width), data)
-        _run(x, weight, bias, out, activation, batch_invariant)
-        return out
+        return run_product(x, weight, out, bias, batch_invariant, activation)
 
-    out = check_or_allocate("out", out, dtype, (*shape[:-1], width), data)
-    rows = torch.Size(shape[:-1]).numel()
-    flat = out.view(rows, width) if out.is_contiguous() else out.new_empty((rows, width))
-    _run(_as_rows(x, rows), weight, bias, flat, activation, batch_invariant)
-    return out if out.is_contiguous() else out.copy_(flat.view(out.shape))
+    *outer, _ = shape
+    out = check_or_allocate("out", out, dtype, (*outer, width), data)
+    rows, is_dense = math.prod(outer), out.is_contiguous()
+    flat = out.view(rows, width) if is_dense else out.new_empty(rows, width)
+    run_product(_as_rows(x), weight, flat, bias, batch_invariant, activation)
+    return out if is_dense else out.copy_(flat.view(out.shape))
 
 
 @public
@@ -66,78 +67,80 @@ def grouped_linear(
 
     It owns `x[indptr[g]:indptr[g + 1]]` of a 2-D `x`, or `x[g, :counts[g]]` of a 3-D one. Other rows of `out` are kept.
     """
-    weights, shape = _check_operands(x, "weights", weights, 3)
-    width, dtype = _check_finish(x, weights, bias, activation, out, out_dtype)
+    weights, data, shape = _check_operands(x, "weights", weights, 3)
+    width, dtype = _check_finish(x, weights, activation, out, out_dtype)
     groups = _count_groups(shape, indptr, counts)
     if weight_ids is not None:
         check_shape("weight_ids", weight_ids, INDICES, (groups,))
     elif weights.shape[0] != groups:
         raise ValueError(f"weights has shape {tuple(weights.shape)}, but without weight_ids needs {groups} matrices")
-    out = check_or_allocate("out", out, dtype, (*shape[:-1], width), x.data if isinstance(x, Quantized) else x)
-    _run(x, weights, bias, out, activation, batch_invariant, indptr, counts, weight_ids)
-    return out
+    *outer, _ = shape
+    out = check_or_allocate("out", out, dtype, (*outer, width), data)
+    return run_product(x, weights, out, bias, batch_invariant, activation, indptr, counts, weight_ids)
 
 
-def _run(
-    x: Tensor | Quantized,
+def run_product(
+    x: Tensor | Quantized | Prepared,
     weight: Prepared,
-    bias: Tensor | None,
     out: Tensor,
-    activation: str | None,
-    batch_invariant: bool,
+    bias: Tensor | None = None,
+    batch_invariant: bool = False,
+    activation: str | None = None,
     indptr: Tensor | None = None,
     counts: Tensor | None = None,
     weight_ids: Tensor | None = None,
-) -> None:
+) -> Tensor:
+    """Fill and return `out`. The caller has checked all but the bias. A `Prepared` x has factors `[1 or G]`."""
+    w, w_shape, w_format, w_scales, w_layout, w_factor, w_order, is_constant = weight
+    if bias is not None:
+        check_shape("bias", bias, FLOATS, w_shape[:-1])
     scales = factor = format = layout = None
-    if isinstance(x, Quantized):
-        scales, factor, format, layout, x = x.scales, x.factor, x.format, _x_layout(x, indptr), x.data
+    if isinstance(x, (Prepared, Quantized)):
+        if x.layout == "128x4_groups":
+            _check_scales_of_groups(x, indptr)
+        x, scales, factor, format, layout = x.data, x.scales, x.factor, x.format, x.layout
         if factor is not None and factor.ndim != 1:
             factor = factor.view(1)
-    w, _, w_format, w_scales, w_layout, w_factor, w_order, is_constant = weight
     operator = _matmul if indptr is None and counts is None and weight_ids is None else _grouped_matmul
+    dtype = out.dtype
     operator(
-        x, w, out, scales, w_scales, factor, w_factor, bias, indptr, counts, weight_ids, format, w_format, layout,
-        w_layout, w_order, activation, None if out.dtype is x.dtype else out.dtype, is_constant, batch_invariant,
+        x, w, out, scales, w_scales, factor, w_factor, bias, indptr, counts, weight_ids, format, w_format,
+        None if layout == "linear" else layout, w_layout, w_order, activation, None if dtype is x.dtype else dtype,
+        is_constant, batch_invariant,
     )  # fmt: skip
+    return out
 
 
 def _check_operands(
     x: Tensor | Quantized, name: str, weight: Tensor | Quantized | Prepared, rank: int
-) -> tuple[Prepared, torch.Size]:
-    """Returns the weight as the operator takes it, and the shape of `x`."""
+) -> tuple[Prepared, Tensor, torch.Size]:
+    """Returns the weight as the operator takes it, and the data and shape of `x`."""
     if not isinstance(weight, Prepared):
         weight = as_given(weight, name)
     if len(weight.shape) != rank:
         raise ValueError(f"{name} has shape {tuple(weight.shape)}, but needs {rank} dimensions")
     if isinstance(x, Quantized):
-        shape, formats = x.shape, MULTIPLIED_AS_FP8 if x.format in ("fp8_1x128", "fp8_128x128") else FORMATS
+        data, shape = x.data, x.shape
+        formats = MULTIPLIED_AS_FP8 if x.format in ("fp8_1x128", "fp8_128x128") else FORMATS
         if weight.format not in formats:
             found = weight.format or "not quantised"
             raise ValueError(f"{name} is {found}, but an x in {x.format} needs {' or '.join(formats)}")
         if x.factor is not None and x.factor.ndim != 1 and x.factor.numel() != 1:
             raise ValueError(f"x has a factor of shape {tuple(x.factor.shape)}, but needs one, or one for each group")
     else:
-        shape = check_tensor("x", x, FLOATS)
+        data, shape = x, check_tensor("x", x, FLOATS)
         if weight.format is None and weight.data.dtype is not x.dtype:
             raise ValueError(f"{name} has dtype {weight.data.dtype}, but needs that of x, {x.dtype}")
     if not shape or shape[-1] != weight.shape[-1]:
         raise ValueError(f"x has shape {tuple(shape)}, but needs rows of {weight.shape[-1]} elements, as {name} has")
-    return weight, shape
+    return weight, data, shape
 
 
 def _check_finish(
-    x: Tensor | Quantized,
-    weight: Prepared,
-    bias: Tensor | None,
-    activation: str | None,
-    out: Tensor | None,
-    dtype: torch.dtype | None,
+    x: Tensor | Quantized, weight: Prepared, activation: str | None, out: Tensor | None, dtype: torch.dtype | None
 ) -> tuple[int, torch.dtype]:
     """Returns the width and dtype of the output."""
     width = weight.shape[-2]
-    if bias is not None:
-        check_shape("bias", bias, FLOATS, weight.shape[:-1])
     if weight.order == "shuffled" and (width % 32 or activation is not None):
         raise ValueError(
             f"a shuffled weight needs a multiple of 32 rows and no activation, not {width} and {activation}"
@@ -162,7 +165,7 @@ def _count_groups(shape: torch.Size, indptr: Tensor | None, counts: Tensor | Non
         raise ValueError(f"x has shape {tuple(shape)}, but needs 2 dimensions with indptr, and 3 without")
     if indptr is None:
         if counts is not None:
-            check_shape("counts", counts, INDICES, shape[:1])
+            check_shape("counts", counts, INDICES, (shape[0],))
         return shape[0]
     if counts is not None:
         raise ValueError("counts was given, but must be None with indptr")
@@ -172,20 +175,18 @@ def _count_groups(shape: torch.Size, indptr: Tensor | None, counts: Tensor | Non
     return entries - 1
 
 
-def _x_layout(x: Quantized, indptr: Tensor | None) -> str | None:
-    if x.layout == "128x4_groups":
-        if indptr is None:
-            raise ValueError("x has the layout 128x4_groups, which needs grouped_linear with indptr")
-        assert x.scales is not None
-        needed = (x.data.shape[0] + 127 * (indptr.shape[0] - 1)) // 128 * 128
-        if x.scales.shape[0] < needed:
-            raise ValueError(f"x has {x.scales.shape[0]} rows of scales, but its groups need {needed} in 128x4_groups")
-    return None if x.layout == "linear" else x.layout
+def _check_scales_of_groups(x: Quantized | Prepared, indptr: Tensor | None) -> None:
+    if indptr is None:
+        raise ValueError("x has the layout 128x4_groups, which needs grouped_linear with indptr")
+    assert x.scales is not None
+    needed = (x.data.shape[0] + 127 * (indptr.shape[0] - 1)) // 128 * 128
+    if x.scales.shape[0] < needed:
+        raise ValueError(f"x has {x.scales.shape[0]} rows of scales, but its groups need {needed} in 128x4_groups")
 
 
-def _as_rows(x: Tensor | Quantized, rows: int) -> Tensor | Quantized:
+def _as_rows(x: Tensor | Quantized) -> Tensor | Quantized:
     if not isinstance(x, Quantized):
-        return x.reshape(rows, x.shape[-1])
+        return x.flatten(0, -2) if x.ndim > 1 else x[None]
     if x.factor is not None and x.factor.numel() != 1:
         raise ValueError(f"x has {x.factor.numel()} factors, but needs one, unless it goes to grouped_linear")
     format, scales, layout = x.format, x.scales, x.layout

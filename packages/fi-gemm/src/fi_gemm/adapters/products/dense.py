@@ -7,11 +7,11 @@ from torch import Tensor
 
 from fi_core import public
 from fi_core.checks import FLOATS, FP8S, check_shape, check_tensor
-from fi_core.formats import scale_shape
 from fi_core.sizes import ceil_div
 from fi_gemm.adapters.products.operands import (
     BF16,
     FP32,
+    check_depth,
     check_pair,
     factors,
     groupwise,
@@ -19,12 +19,14 @@ from fi_gemm.adapters.products.operands import (
     shuffled,
     tiled,
 )
-from fi_gemm.matmul import Prepared, grouped_linear, linear
+from fi_gemm.matmul import Prepared, run_product
 from fi_gemm.matmul.weights import as_given
-from fi_gemm.quantize import Quantized, quantize
+from fi_gemm.quantize import quantize
 from fi_gemm.quantize.value import FP4S
+from fi_gemm.shapes import scale_shape
 
 _BLOCK_BYTES = 128
+_FP8_OR_16_BIT = (*FP8S, torch.bfloat16, torch.float16)
 _QUANTIZED_AT_ONCE = 56 * 10**6  # elements, which with their scales stay under 64 MB
 
 
@@ -42,8 +44,9 @@ def mm_bf16(
     tactic: int | None = None,
 ) -> Tensor:
     """Return `a @ b + bias`. `b` is fastest as the transposed view of an `[N, K]` weight."""
-    check_pair(("a", "b"), a, b, BF16, 2, 0)
-    return linear(a, b.T, bias, out=output(out, out_dtype, a, b.shape[1]), batch_invariant=batch_invariant)
+    (rows, depth), (_, width) = check_pair(("a", "b"), a, b, BF16, 2, 0)
+    out = output(out, out_dtype, (rows, width), a)
+    return run_product(a, Prepared(b.T, (width, depth)), out, bias, batch_invariant)
 
 
 @public
@@ -51,8 +54,8 @@ def bmm_bf16(
     A: Tensor, B: Tensor, out: Tensor | None = None, out_dtype: torch.dtype = torch.bfloat16, backend: str = "cudnn"
 ) -> Tensor:
     """Return `A @ B`, for `[b, M, K]` and `[b, K, N]`."""
-    check_pair(("A", "B"), A, B, BF16, 3, 1)
-    return grouped_linear(A, B.mT, out=output(out, out_dtype, A, B.shape[2]))
+    (batch, rows, depth), (_, _, width) = check_pair(("A", "B"), A, B, BF16, 3, 1)
+    return run_product(A, Prepared(B.mT, (batch, width, depth)), output(out, out_dtype, (batch, rows, width), A))
 
 
 @public
@@ -60,17 +63,17 @@ def tinygemm_bf16(
     input: Tensor, weight: Tensor, out: Tensor, bias: Tensor | None = None, use_pdl: bool = False
 ) -> None:
     """Write `input @ weight.T + bias` to `out`."""
-    check_pair(("input", "weight"), input, weight, BF16, 2, 1)
-    check_tensor("out", out, BF16)
-    linear(input, weight, bias, out=out)
+    (rows, _), shape = check_pair(("input", "weight"), input, weight, BF16, 2, 1)
+    check_shape("out", out, BF16, (rows, shape[0]))
+    run_product(input, Prepared(weight, shape), out, bias)
 
 
 @public
 def mm_M1_16_K7168_N256(mat_a: Tensor, mat_b: Tensor, out: Tensor, launch_with_pdl: bool = True) -> None:
     """Write `mat_a @ mat_b` to an fp32 `out`. The name has the sizes of DeepSeek-V3's router, but any work."""
-    check_pair(("mat_a", "mat_b"), mat_a, mat_b, BF16, 2, 0)
-    check_tensor("out", out, FP32)
-    linear(mat_a, mat_b.T, out=out)
+    (rows, depth), (_, width) = check_pair(("mat_a", "mat_b"), mat_a, mat_b, BF16, 2, 0)
+    check_shape("out", out, FP32, (rows, width))
+    run_product(mat_a, Prepared(mat_b.T, (width, depth)), out)
 
 
 @public
@@ -83,17 +86,17 @@ def mm_fp8(
     backend: str = "trtllm_low_latency",
 ) -> Tensor:
     """Return `alpha * a @ w.T`. `b` is what `prepare_low_latency_gemm_weights(w)` returns, or `w` itself."""
-    _, depth = check_tensor("a", a, FP8S, 2)
-    if len(check_tensor("b", b, FP8S, 2, 3)) == 2:
-        check_pair(("a", "b"), a, b, FP8S, 2, 1)
-        weight = as_given(Quantized("fp8", b))
+    rows, depth = shape = check_tensor("a", a, FP8S, 2)
+    if len(stored := check_tensor("b", b, FP8S, 2, 3)) == 2:
+        check_depth(("a", "b"), shape, stored, 1)
+        weight = Prepared(b, stored, "fp8")
     else:
         if depth % _BLOCK_BYTES:
             raise ValueError(f"a has rows of {depth} elements, but a 3-D b needs a multiple of {_BLOCK_BYTES}")
-        check_shape("b", b, FP8S, (depth // _BLOCK_BYTES, b.shape[1], _BLOCK_BYTES))
-        weight = shuffled("b", Prepared(b, (b.shape[1], depth), "fp8"))
-    x = Quantized("fp8", a, factor=None if alpha is None else factors("alpha", alpha))
-    return linear(x, weight, out=output(out, out_dtype, a, weight.shape[0]))
+        check_shape("b", b, FP8S, (depth // _BLOCK_BYTES, stored[1], _BLOCK_BYTES))
+        weight = shuffled("b", Prepared(b, (stored[1], depth), "fp8"))
+    x = Prepared(a, shape, "fp8", factor=None if alpha is None else factors("alpha", alpha, 1))
+    return run_product(x, weight, output(out, out_dtype, (rows, weight.shape[0]), a))
 
 
 @public
@@ -110,14 +113,13 @@ def bmm_fp8(
     bias: Tensor | None = None,
 ) -> Tensor:
     """Return `(A @ B) * A_scale * B_scale + bias`, for `[b, M, K]` and `[b, K, N]`."""
-    check_pair(("A", "B"), A, B, FP8S, 3, 1)
-    batch, _, width = B.shape
+    (batch, rows, depth), (_, _, width) = check_pair(("A", "B"), A, B, FP8S, 3, 1)
     if bias is not None:
         check_shape("bias", bias, FLOATS, (width,))
         bias = bias.expand(batch, width)
-    x = Quantized("fp8", A, factor=factors("A_scale", A_scale))
-    weights = Quantized("fp8", B.mT, factor=factors("B_scale", B_scale))
-    return grouped_linear(x, weights, bias, out=output(out, dtype, A, width, "dtype"), batch_invariant=batch_invariant)
+    x = Prepared(A, (batch, rows, depth), "fp8", factor=factors("A_scale", A_scale, 1))
+    weights = Prepared(B.mT, (batch, width, depth), "fp8", factor=factors("B_scale", B_scale, 1, 1))
+    return run_product(x, weights, output(out, dtype, (batch, rows, width), A, "dtype"), bias, batch_invariant)
 
 
 @public
@@ -135,43 +137,43 @@ def fp8_blockscale_gemm_sm90(
 
     With C blocks in a row, `input_scale` is `[C, M]` or `[M, C]`, and `weight_scale` `[ceil(N / 128), C]` or `[N, C]`.
     """
-    check_pair(("input", "weight"), input, weight, (*FP8S, torch.bfloat16, torch.float16), 2, 1)
+    (rows, depth), (width, _) = check_pair(("input", "weight"), input, weight, _FP8_OR_16_BIT, 2, 1)
     for name, data, scales in ("input", input, input_scale), ("weight", weight, weight_scale):
         if (scales is None) == (data.dtype in FP8S):
             found, needed = ("None", "fp32 scales") if scales is None else ("given", "None")
             raise ValueError(f"{name}_scale is {found}, but {name} has dtype {data.dtype}, which needs {needed}")
-    out = output(out, out_dtype, input, weight.shape[0])
+    out = output(out, out_dtype, (rows, width), input)
     x = None if input_scale is None else _scaled_input(input, input_scale)
-    w = quantize(weight, "fp8_128x128") if weight_scale is None else _scaled_weight(weight, weight_scale)
+    w = as_given(quantize(weight, "fp8_128x128")) if weight_scale is None else _scaled_weight(weight, weight_scale)
     if x is not None:
-        return linear(x, w, out=out)
+        return run_product(x, w, out)
     # A loop over pieces would fix the number of rows in a compiled graph.
-    if torch.compiler.is_compiling() or input.numel() <= _QUANTIZED_AT_ONCE:
-        return linear(quantize(input, "fp8_1x128"), w, out=out)
-    step = max(_QUANTIZED_AT_ONCE // input.shape[1] // 256, 1) * 256  # whole tiles
-    for rows, results in zip(torch.split(input, step), torch.split(out, step), strict=True):
-        linear(quantize(rows, "fp8_1x128"), w, out=results)
+    if torch.compiler.is_compiling() or rows * depth <= _QUANTIZED_AT_ONCE:
+        return run_product(quantize(input, "fp8_1x128"), w, out)
+    step = max(_QUANTIZED_AT_ONCE // depth // 256, 1) * 256  # whole tiles
+    for piece, results in zip(torch.split(input, step), torch.split(out, step), strict=True):
+        run_product(quantize(piece, "fp8_1x128"), w, results)
     return out
 
 
-def _scaled_input(input: Tensor, scales: Tensor) -> Quantized:
+def _scaled_input(input: Tensor, scales: Tensor) -> Prepared:
     shape = check_tensor("input_scale", scales, FP32, 2)
     rows, columns = scale_shape(input.shape, "fp8_1x128")
     padded = ceil_div(rows, 4) * 4
     # A square has both shapes. It is `[C, M]` only with the strides that FlashInfer asks of that.
     if shape == (rows, columns) and (rows != columns or scales.stride() != (padded, 1)):
-        return Quantized("fp8_1x128", input, scales)
+        return Prepared(input, input.shape, "fp8_1x128", scales)
     if shape == (columns, rows) or shape == (columns, padded):
-        return Quantized("fp8_1x128", input, scales[:, :rows].T)
+        return Prepared(input, input.shape, "fp8_1x128", (scales if shape[1] == rows else scales[:, :rows]).T)
     raise ValueError(f"input_scale has shape {tuple(shape)}, but needs {(columns, rows)} or {(rows, columns)}")
 
 
-def _scaled_weight(weight: Tensor, scales: Tensor) -> Quantized:
-    shape = check_tensor("weight_scale", scales, FP32, 2)
-    by_block, by_row = scale_shape(weight.shape, "fp8_128x128"), scale_shape(weight.shape, "fp8_1x128")
-    if shape != by_block and shape != by_row:
-        raise ValueError(f"weight_scale has shape {tuple(shape)}, but needs {by_block} or {by_row}")
-    return Quantized("fp8_128x128" if shape == by_block else "fp8_1x128", weight, scales)
+def _scaled_weight(weight: Tensor, scales: Tensor) -> Prepared:
+    found, shape = check_tensor("weight_scale", scales, FP32, 2), weight.shape
+    by_block, by_row = scale_shape(shape, "fp8_128x128"), scale_shape(shape, "fp8_1x128")
+    if found != by_block and found != by_row:
+        raise ValueError(f"weight_scale has shape {tuple(found)}, but needs {by_block} or {by_row}")
+    return Prepared(weight, shape, "fp8_128x128" if found == by_block else "fp8_1x128", scales)
 
 
 @public
@@ -192,10 +194,10 @@ def gemm_fp8_nt_groupwise(
     """Return `a @ b.T` with fp32 block scales, whose last axis is K in mode "K" and their first in mode "MN"."""
     if backend == "trtllm":
         raise NotImplementedError("backend is 'trtllm', whose layout of scales is not implemented")
-    check_pair(("a", "b"), a, b, FP8S, 2, 1)
+    (rows, _), (width, _) = check_pair(("a", "b"), a, b, FP8S, 2, 1)
     mode = scale_major_mode or ("K" if backend == "cutile" else None)
     x, weight = groupwise(a, b, a_scale, b_scale, scale_granularity_mnk, mode)
-    return linear(x, weight, out=output(out, out_dtype, a, b.shape[0]), batch_invariant=batch_invariant)
+    return run_product(x, weight, output(out, out_dtype, (rows, width), a), None, batch_invariant)
 
 
 @public
@@ -212,13 +214,13 @@ def mm_mxfp8(
     batch_invariant: bool = False,
 ) -> Tensor:
     """Return `a @ b` in MXFP8, with flat tiled scales. With `backend="trtllm"`, `b` and its scales are shuffled."""
-    check_pair(("a", "b"), a, b, FP8S, 2, 0)
+    (rows, _), (_, width) = check_pair(("a", "b"), a, b, FP8S, 2, 0)
     for name, scales in ("a_descale", a_descale), ("b_descale", b_descale):
         if isinstance(scales, Tensor) and scales.ndim != 1:
             raise ValueError(f"{name} has shape {tuple(scales.shape)}, but needs 1 dimension, in a tiled layout")
     x = tiled(("a", "a_descale"), a, a_descale, "mxfp8", "8x4" if use_8x4_sf_layout else "128x4")
     weight = _weight_for(backend, b, b_descale, "mxfp8")
-    return linear(x, weight, out=output(out, out_dtype, a, b.shape[1]), batch_invariant=batch_invariant)
+    return run_product(x, weight, output(out, out_dtype, (rows, width), a), None, batch_invariant)
 
 
 @public
@@ -235,11 +237,10 @@ def bmm_mxfp8(
     """Return `A @ B` in MXFP8, with the scales that `mxfp8_quantize` gives `[b, M, K]` and the `[b, N, K]` weight."""
     if out_scale is not None:
         raise NotImplementedError("out_scale is given, but quantised outputs are not implemented")
-    check_pair(("A", "B"), A, B, FP8S, 3, 1)
-    batch, _, width = B.shape
-    x = tiled(("A", "A_scale"), A, A_scale, "mxfp8", rows=batch * A.shape[1])
+    (batch, rows, _), (_, _, width) = check_pair(("A", "B"), A, B, FP8S, 3, 1)
+    x = tiled(("A", "A_scale"), A, A_scale, "mxfp8", rows=batch * rows)
     weights = tiled(("B", "B_scale"), B.mT, B_scale, "mxfp8", rows=batch * width)
-    return grouped_linear(x, weights, out=output(out, dtype, A, width, "dtype"))
+    return run_product(x, weights, output(out, dtype, (batch, rows, width), A, "dtype"))
 
 
 @public
@@ -266,17 +267,16 @@ def mm_fp4(
     format, block = ("nvfp4", 16) if use_nvfp4 else ("mxfp4", 32)
     if block_size != block:
         raise ValueError(f"block_size is {block_size}, but must be {block} with use_nvfp4={use_nvfp4}")
-    check_pair(("a", "b"), a, b, FP4S, 2, 0)
-    factor = None if alpha is None else factors("alpha", alpha)
+    (rows, _), (_, width) = check_pair(("a", "b"), a, b, FP4S, 2, 0)
+    factor = None if alpha is None else factors("alpha", alpha, 1)
     x = tiled(("a", "a_descale"), a, a_descale, format, "8x4" if use_8x4_sf_layout else "128x4", factor)
-    if isinstance(b_descale, Tensor) and b_descale.ndim == 2:
-        if not b_descale.T.is_contiguous():
-            raise ValueError(f"b_descale has strides {b_descale.stride()}, but must be .T of contiguous 128x4 scales")
-        b_descale = b_descale.T
-    weight = _weight_for(backend, b, b_descale, format)
-    return linear(x, weight, out=output(out, out_dtype, a, b.shape[1]), batch_invariant=batch_invariant)
+    scales = b_descale
+    if isinstance(b_descale, Tensor) and b_descale.ndim == 2 and not (scales := b_descale.T).is_contiguous():
+        raise ValueError(f"b_descale has strides {b_descale.stride()}, but must be .T of contiguous 128x4 scales")
+    weight = _weight_for(backend, b, scales, format)
+    return run_product(x, weight, output(out, out_dtype, (rows, width), a), None, batch_invariant)
 
 
 def _weight_for(backend: str, b: Tensor, b_descale: Tensor, format: str) -> Prepared:
-    weight = as_given(tiled(("b", "b_descale"), b.T, b_descale, format))
+    weight = tiled(("b", "b_descale"), b.T, b_descale, format)
     return shuffled("b", weight) if backend == "trtllm" else weight

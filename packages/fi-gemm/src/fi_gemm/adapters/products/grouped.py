@@ -9,8 +9,7 @@ from fi_core import public
 from fi_core.cards import is_capturing
 from fi_core.checks import FLOATS, FP8S, INDICES, check_integer, check_shape, check_tensor
 from fi_gemm.adapters.products.operands import check_depth, check_pair, factors, groupwise, output, tiled
-from fi_gemm.matmul import grouped_linear
-from fi_gemm.quantize import Quantized
+from fi_gemm.matmul import Prepared, run_product
 from fi_gemm.quantize.value import FP4S
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, *FP8S)} | {"float4_e2m1fn": torch.uint8}
@@ -48,22 +47,23 @@ class SegmentGEMMWrapper:
 
         Rows that are in no segment are 0 in a new output.
         """
-        rows, _ = check_tensor("x", x, FLOATS, 2)
-        check_tensor("weights", weights, (x.dtype,), 3)
-        check_depth(("x", "weights"), x, weights, 2 if weight_column_major else 1)
+        shape, stored = check_tensor("x", x, FLOATS, 2), check_tensor("weights", weights, (x.dtype,), 3)
+        check_depth(("x", "weights"), shape, stored, 2 if weight_column_major else 1)
         weights = weights if weight_column_major else weights.mT
+        (rows, _), (count, width, _) = shape, weights.shape
         check_integer("batch_size", batch_size, 0)
         if seg_indptr is None:
             seg_indptr = _indptr_of(seg_lens, batch_size, x.device)
         check_shape("seg_indptr", seg_indptr, INDICES, (batch_size + 1,))
         if weight_indices is not None:
             check_shape("weight_indices", weight_indices, INDICES, (batch_size,))
-        elif weights.shape[0] < batch_size:
-            raise ValueError(f"weights has {weights.shape[0]} matrices, but without weight_indices needs {batch_size}")
-        else:
+        elif count < batch_size:
+            raise ValueError(f"weights has {count} matrices, but without weight_indices needs {batch_size}")
+        elif count > batch_size:
             weights = weights[:batch_size]
-        out = x.new_zeros((rows, weights.shape[1])) if out is None else out
-        return grouped_linear(x, weights, indptr=seg_indptr, weight_ids=weight_indices, out=out)
+        out = x.new_zeros(rows, width) if out is None else out
+        check_shape("out", out, FLOATS, (rows, width))
+        return run_product(x, Prepared(weights, weights.shape), out, indptr=seg_indptr, weight_ids=weight_indices)
 
     forward = run
 
@@ -93,9 +93,9 @@ def group_gemm_fp8_nt_groupwise(
     segment_alignment: int = 1,
 ) -> Tensor:
     """`gemm_fp8_nt_groupwise` of rows `m_indptr[i]:m_indptr[i + 1]` of `a` with `b[i]`."""
-    _check_groups(a, FP8S, b, FP8S, m_indptr)
+    _, rows, width = _check_groups(a, FP8S, b, FP8S, m_indptr)
     x, weights = groupwise(a, b, a_scale, b_scale, scale_granularity_mnk, scale_major_mode)
-    return grouped_linear(x, weights, indptr=m_indptr, out=output(out, out_dtype, a, b.shape[1]))
+    return run_product(x, weights, output(out, out_dtype, (rows, width), a), indptr=m_indptr)
 
 
 @public
@@ -114,9 +114,9 @@ def group_gemm_mxfp8_mxfp4_nt_groupwise(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Groups of MXFP8 rows by MXFP4 weights. Group `i` has its scales from row `(m_indptr[i] + 127 i) // 128 * 128`."""
-    _check_groups(a, FP8S, b, FP4S, m_indptr)
-    x, weights = _tiled_groups(a, a_scale, "mxfp8", b.shape[0]), tiled(("b", "b_scale"), b, b_scale, "mxfp4")
-    return grouped_linear(x, weights, indptr=m_indptr, out=output(out, out_dtype, a, b.shape[1]))
+    groups, rows, width = _check_groups(a, FP8S, b, FP4S, m_indptr)
+    x, weights = _tiled_groups(a, a_scale, "mxfp8", groups), tiled(("b", "b_scale"), b, b_scale, "mxfp4")
+    return run_product(x, weights, output(out, out_dtype, (rows, width), a), indptr=m_indptr)
 
 
 group_gemm_mxfp4_nt_groupwise = group_gemm_mxfp8_mxfp4_nt_groupwise
@@ -138,23 +138,24 @@ def group_gemm_nvfp4_nt_groupwise(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`group_gemm_mxfp8_mxfp4_nt_groupwise` with both operands in NVFP4, and group `i` times `alpha[i]`."""
-    _check_groups(a, FP4S, b, FP4S, m_indptr)
-    factor = None if alpha is None else factors("alpha", alpha, b.shape[0])
-    x = _tiled_groups(a, a_scale, "nvfp4", b.shape[0])
+    groups, rows, width = _check_groups(a, FP4S, b, FP4S, m_indptr)
+    factor = None if alpha is None else factors("alpha", alpha, groups, 1)
+    x = _tiled_groups(a, a_scale, "nvfp4", groups)
     weights = tiled(("b", "b_scale"), b, b_scale, "nvfp4", factor=factor)
-    return grouped_linear(x, weights, indptr=m_indptr, out=output(out, out_dtype, a, b.shape[1]))
+    return run_product(x, weights, output(out, out_dtype, (rows, width), a), indptr=m_indptr)
 
 
 def _check_groups(
     a: Tensor, a_dtypes: tuple[torch.dtype, ...], b: Tensor, b_dtypes: tuple[torch.dtype, ...], m_indptr: Tensor
-) -> None:
-    check_tensor("a", a, a_dtypes, 2)
-    groups, _, _ = check_tensor("b", b, b_dtypes, 3)
-    check_depth(("a", "b"), a, b, 2, 1 if a_dtypes == b_dtypes else 2)
-    check_shape("m_indptr", m_indptr, INDICES, (groups + 1,))
+) -> tuple[int, int, int]:
+    """Returns the number of groups, and the rows and columns of the output."""
+    a_shape, b_shape = check_tensor("a", a, a_dtypes, 2), check_tensor("b", b, b_dtypes, 3)
+    check_depth(("a", "b"), a_shape, b_shape, 2, 1 if a_dtypes == b_dtypes else 2)
+    check_shape("m_indptr", m_indptr, INDICES, (b_shape[0] + 1,))
+    return b_shape[0], a_shape[0], b_shape[1]
 
 
-def _tiled_groups(a: Tensor, a_scale: Tensor, format: str, groups: int) -> Quantized:
+def _tiled_groups(a: Tensor, a_scale: Tensor, format: str, groups: int) -> Prepared:
     """Callers may keep more whole tiles of scales than the groups can reach."""
     rows = (a.shape[0] + 127 * groups) // 128 * 128
     if isinstance(a_scale, Tensor) and a_scale.ndim == 2 and a_scale.shape[0] > rows:
@@ -176,10 +177,10 @@ def batch_deepgemm_fp8_nt_groupwise(
     backend: str = "deepgemm",
 ) -> Tensor:
     """`gemm_fp8_nt_groupwise` in mode "K" of `a[i, :masked_m[i]]` with `b[i]`. Other rows are not written."""
-    check_pair(("a", "b"), a, b, FP8S, 3, 2)
-    check_shape("masked_m", masked_m, INDICES, a.shape[:1])
+    (groups, rows, _), (_, width, _) = check_pair(("a", "b"), a, b, FP8S, 3, 2)
+    check_shape("masked_m", masked_m, INDICES, (groups,))
     x, weights = groupwise(a, b, a_scale, b_scale, scale_granularity_mnk, "K")
-    return grouped_linear(x, weights, counts=masked_m, out=output(out, out_dtype, a, b.shape[1]))
+    return run_product(x, weights, output(out, out_dtype, (groups, rows, width), a), counts=masked_m)
 
 
 @public
@@ -224,10 +225,10 @@ def grouped_gemm_nt_masked(
         check_tensor("alpha", alpha, FLOATS)
         if alpha_dtype is not None and _DTYPES.get(alpha_dtype) is not alpha.dtype:
             raise ValueError(f"alpha_dtype is {alpha_dtype!r}, but alpha has dtype {alpha.dtype}")
-        alpha = factors("alpha", alpha.float(), groups)
+        alpha = factors("alpha", alpha.float(), groups, 1)
     x = tiled(("lhs[0]", "lhs[1]"), a, a_scales, _MASKED_FORMATS[kinds])
     weights = tiled(("rhs[0]", "rhs[1]"), b, b_scales, _MASKED_FORMATS[kinds], factor=alpha)
-    grouped_linear(x, weights, counts=masked_m, out=out.permute(2, 0, 1))
+    run_product(x, weights, out.permute(2, 0, 1), counts=masked_m)
 
 
 def _group_first(name: str, operand: tuple[Tensor, Tensor], ab_dtype: str) -> tuple[Tensor, Tensor]:

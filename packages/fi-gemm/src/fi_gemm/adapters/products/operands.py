@@ -1,4 +1,4 @@
-"""FlashInfer's operands and scales as `Quantized` views. Errors use the caller's names and shapes."""
+"""FlashInfer's operands and scales as `run_product` takes them. Errors use the caller's names and shapes."""
 
 import math
 from collections.abc import Sequence
@@ -7,63 +7,67 @@ import torch
 from torch import Tensor
 
 from fi_core.checks import FLOATS, FP8S, check_or_allocate, check_shape, check_tensor
-from fi_core.formats import BLOCK_SIZES, FP4_FORMATS, scale_shape
+from fi_core.formats import BLOCK_SIZES, FP4_FORMATS
 from fi_gemm.matmul import Prepared
-from fi_gemm.quantize import Quantized, check_float_dtype
+from fi_gemm.quantize import check_float_dtype
 from fi_gemm.quantize.value import FP4S, check_blocks, scale_bytes
+from fi_gemm.shapes import by_shape, scale_shape
 
 BF16, FP32 = (torch.bfloat16,), (torch.float32,)
 Names = tuple[str, str]
 _FORMAT_OF_GRANULARITY = {1: "fp8_1x128", 128: "fp8_128x128"}
 
 
-def check_depth(names: Names, a: Tensor, b: Tensor, axis: int, per_element: int = 1) -> None:
+def check_depth(names: Names, a: torch.Size, b: torch.Size, axis: int, per_element: int = 1) -> None:
     """`axis` of `b` must match the rows of `a`, and its groups those of a 3-D `a`."""
-    needed = list(b.shape)
-    needed[axis] = a.shape[-1] // per_element
-    if a.ndim == 3:
-        needed[0] = a.shape[0]
-    if list(b.shape) != needed or a.shape[-1] % per_element:
-        raise ValueError(
-            f"{names[1]} has shape {tuple(b.shape)}, but needs {tuple(needed)} for {names[0]} of {tuple(a.shape)}"
-        )
+    if b[axis] * per_element != a[-1] or (len(a) == 3 and b[0] != a[0]):
+        needed = [a[0] if len(a) == 3 else b[0], *b[1:]]
+        needed[axis] = a[-1] // per_element
+        raise ValueError(f"{names[1]} has shape {tuple(b)}, but needs {tuple(needed)} for {names[0]} of {tuple(a)}")
 
 
-def check_pair(names: Names, a: Tensor, b: Tensor, dtypes: Sequence[torch.dtype], rank: int, axis: int) -> None:
-    check_tensor(names[0], a, dtypes, rank)
-    check_tensor(names[1], b, dtypes, rank)
-    check_depth(names, a, b, axis)
+def check_pair(
+    names: Names, a: Tensor, b: Tensor, dtypes: Sequence[torch.dtype], rank: int, axis: int
+) -> tuple[torch.Size, torch.Size]:
+    """Returns both shapes."""
+    a_shape, b_shape = check_tensor(names[0], a, dtypes, rank), check_tensor(names[1], b, dtypes, rank)
+    check_depth(names, a_shape, b_shape, axis)
+    return a_shape, b_shape
 
 
-def output(out: Tensor | None, dtype: torch.dtype | None, a: Tensor, width: int, name: str = "out_dtype") -> Tensor:
-    """For the rows of `a`. With no `dtype`, a given output may have any, and a new one is bf16."""
+def output(
+    out: Tensor | None, dtype: torch.dtype | None, shape: tuple[int, ...], like: Tensor, name: str = "out_dtype"
+) -> Tensor:
+    """With no `dtype`, a given output may have any, and a new one is bf16."""
     if dtype is None:
         dtype = out.dtype if isinstance(out, Tensor) and out.dtype in FLOATS else torch.bfloat16
     check_float_dtype(name, dtype)
-    return check_or_allocate("out", out, dtype, (*a.shape[:-1], width), a)
+    return check_or_allocate("out", out, dtype, shape, like)
 
 
-def factors(name: str, value: Tensor, count: int = 1) -> Tensor:
-    shape = check_tensor(name, value, FP32)
+def factors(name: str, value: Tensor, *shape: int) -> Tensor:
+    """In `shape`, which is `[1]` for x, and `[1 or W, 1]` for a weight."""
+    found, count = check_tensor(name, value, FP32), shape[0]
     if value.numel() != count:
-        raise ValueError(f"{name} has shape {tuple(shape)}, but needs {count} element{'s' * (count != 1)}")
-    return value.reshape(count)
+        raise ValueError(f"{name} has shape {tuple(found)}, but needs {count} element{'s' * (count != 1)}")
+    return value if found == shape else value.reshape(*shape)
 
 
-def block_scaled(name: str, data: Tensor, scales: Tensor, format: str, transposed: bool = False) -> Quantized:
+def block_scaled(name: str, data: Tensor, scales: Tensor, format: str, transposed: bool = False) -> Prepared:
     """FP8 with fp32 scales, whose last two axes may be exchanged."""
-    *groups, rows, columns = scale_shape(data.shape, format)
-    check_shape(name, scales, FP32, (*groups, columns, rows) if transposed else (*groups, rows, columns))
-    return Quantized(format, data, scales.mT if transposed else scales)
+    shape = data.shape
+    needed = scale_shape(shape, format)
+    check_shape(name, scales, FP32, (*needed[:-2], needed[-1], needed[-2]) if transposed else needed)
+    return Prepared(data, shape, format, scales.mT if transposed else scales)
 
 
 def groupwise(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, granularity: Sequence[int], mode: str | None
-) -> tuple[Quantized, Quantized]:
+) -> tuple[Prepared, Prepared]:
     """The operands of the `fp8_nt_groupwise` family."""
     if mode not in ("MN", "K"):
         raise ValueError(f"scale_major_mode is {mode!r}, but must be 'MN' or 'K'")
-    if not isinstance(granularity, Sequence) or tuple(granularity) not in ((1, 128, 128), (128, 128, 128)):
+    if not isinstance(granularity, (tuple, Sequence)) or tuple(granularity) not in ((1, 128, 128), (128, 128, 128)):
         raise ValueError(f"scale_granularity_mnk is {granularity}, but must be (1, 128, 128) or (128, 128, 128)")
     x = block_scaled("a_scale", a, a_scale, _FORMAT_OF_GRANULARITY[granularity[0]], mode == "MN")
     return x, block_scaled("b_scale", b, b_scale, "fp8_128x128", mode == "MN")
@@ -77,19 +81,17 @@ def tiled(
     layout: str = "128x4",
     factor: Tensor | None = None,
     rows: int | None = None,
-) -> Quantized:
+) -> Prepared:
     """`[.., rows, K]` data with tiled byte scales. Their shape is nominal: only their size and order count.
 
     With `rows`, they are one matrix for that many rows, whatever the shape of the data.
     """
-    is_fp4 = format in FP4_FORMATS
-    *outer, stored = check_tensor(names[0], data, FP4S if is_fp4 else FP8S)
-    values = (*outer, 2 * stored if is_fp4 else stored)
-    check_blocks(names[0], values, format)
+    stored = check_tensor(names[0], data, FP4S if format in FP4_FORMATS else FP8S)
+    values, shape = _tiled_shapes(names[0], stored, format, layout, rows)
     if isinstance(scales, Tensor) and scales.dtype is torch.float8_e4m3fn:
         scales = scales.view(torch.uint8)  # engines label all byte scales so
-    scales = scale_bytes(names[1], scales, format)
-    shape = scale_shape(values if rows is None else (rows, values[-1]), format, layout)
+    else:
+        scales = scale_bytes(names[1], scales, format)
     if scales.numel() != math.prod(shape):
         raise ValueError(
             f"{names[1]} has {scales.numel()} scales, but needs {math.prod(shape)}: "
@@ -97,7 +99,18 @@ def tiled(
         )
     if not scales.is_contiguous():
         raise ValueError(f"{names[1]} has its scales out of order in memory, but needs the layout {layout}")
-    return Quantized(format, data, scales.view(shape), factor, layout)
+    data = data.view(torch.uint8) if data.dtype is torch.float4_e2m1fn_x2 else data
+    return Prepared(data, values, format, scales if scales.shape == shape else scales.view(*shape), layout, factor)
+
+
+@by_shape
+def _tiled_shapes(
+    name: str, stored: torch.Size, format: str, layout: str, rows: int | None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the values, in elements, and of their scales."""
+    values = (*stored[:-1], stored[-1] * (2 if format in FP4_FORMATS else 1))
+    check_blocks(name, values, format)
+    return values, scale_shape(values if rows is None else (rows, values[-1]), format, layout)
 
 
 def shuffled(name: str, weight: Prepared) -> Prepared:
