@@ -197,6 +197,14 @@ def test_cublas_gets_no_matrix_that_torch_would_copy(name, strides, is_copied):
     assert bool(specs) == is_copied
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_cublas_takes_parameters(has_bias, kernel_device):
+    x, w, bias = (torch.nn.Parameter(torch.randn(*shape).to(kernel_device, FP16)) for shape in [(768, 8)] * 2 + [[768]])
+    y = linear(x, w, bias if has_bias else None)
+    assert not y.requires_grad and not y.is_inference()
+    assert_matches(y, (x.double() @ w.double().T + bias * has_bias).detach())
+
+
 def general_specs(form, sizes, card):
     with fi_core.dry_run(card) as specs:
         for m, n, k in sizes:

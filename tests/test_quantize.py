@@ -111,6 +111,8 @@ def test_the_infinite_global_scale_of_a_zero_tensor_gives_zeros(any_device):
 @pytest.mark.parametrize("large_from", [2**30, 0], ids=["small tiles", "large tiles"])
 def test_views_off_the_tile_grid(format, layout, large_from, kernel_device, monkeypatch):
     monkeypatch.setattr(launch, "LARGE_PER_SM", large_from)
+    for cached in "_choose_quantize", "_choose_dequantize":
+        monkeypatch.setattr(launch, cached, getattr(launch, cached).__wrapped__)
     x = view_in_nans(varied(131, 544, dtype=sixteen_bit(kernel_device), device=kernel_device))
     checked_dequantize(checked_quantize(x, format, layout, g=global_scale_for(format)), x.dtype)
 

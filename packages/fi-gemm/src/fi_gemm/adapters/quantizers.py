@@ -39,7 +39,8 @@ def _quantize_rows(
     """Leading axes fold into the rows of the scales."""
     shape = x.shape
     check_blocks(name, shape, format)
-    data, scales = encode(x.flatten(0, -2), format, layout, scale, is_inverse=is_inverse, alignment=alignment)
+    rows = x if len(shape) == 2 else x.flatten(0, -2)
+    data, scales = encode(rows, format, layout, scale, is_inverse=is_inverse, alignment=alignment)
     assert scales is not None
     return data if len(shape) == 2 else torch.unflatten(data, 0, shape[:-1]), scales
 
@@ -47,7 +48,7 @@ def _quantize_rows(
 def _quantize_fp4(
     name: str, x: Tensor, format: str, layout: str, scale: Tensor | None, is_inverse: bool = False
 ) -> tuple[Tensor, Tensor]:
-    if x.ndim > 1 and x.stride(-2) == 1 and x.stride(-1) != 1:
+    if x.ndim > 1 and x.stride(-1) != 1 and x.stride(-2) == 1:
         data, scales = _quantize_rows(name, x.mT, format, layout, scale, is_inverse)
         return data.mT, scales.mT
     return _quantize_rows(name, x, format, layout, scale, is_inverse)

@@ -98,7 +98,7 @@ def run_product(
     if isinstance(x, (Prepared, Quantized)):
         if x.layout == "128x4_groups":
             _check_scales_of_groups(x, indptr)
-        x, scales, factor, format, layout = x.data, x.scales, x.factor, x.format, x.layout
+        scales, factor, format, layout, x = x.scales, x.factor, x.format, x.layout, x.data
         if factor is not None and factor.ndim != 1:
             factor = factor.view(1)
     operator = _matmul if indptr is None and counts is None and weight_ids is None else _grouped_matmul

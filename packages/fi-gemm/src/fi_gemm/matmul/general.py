@@ -11,7 +11,7 @@ from fi_core.checks import MAX_COUNT, check_size
 from fi_core.formats import FP4_FORMATS
 from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div, next_power_of_2
-from fi_gemm.matmul.piece import Piece, Shaping
+from fi_gemm.matmul.piece import Piece, Shaping, most_tiles
 
 _KERNELS = "fi_gemm.matmul.kernels.general"
 _GROUPS_IN_A_BLOCK = 32
@@ -48,12 +48,12 @@ def plan(gpu: Gpu, piece: Piece, tile_rows: int) -> Tensor | None:
     if piece.tiles is not None or not piece.is_listed:
         return piece.tiles
     x, indptr, counts, weight_ids, groups = piece.x, piece.indptr, piece.counts, piece.weight_ids, piece.groups
-    tiles = x.new_empty((1 + piece.most_tiles(tile_rows), 4), dtype=torch.int32)
+    rows = x.shape[-2]
+    tiles = x.new_empty(1 + most_tiles(rows, groups, indptr is not None, tile_rows), 4, dtype=torch.int32)
     spec = _planner(gpu.card.arch, *[None if table is None else table.dtype for table in (indptr, counts, weight_ids)])
     gpu.launch(
         spec, (ceil_div(groups, _GROUPS_IN_A_BLOCK), 1, 1), indptr, counts, weight_ids, tiles,
-        gpu.error_record("grouped_matmul"), groups, piece.w.shape[0], piece.all_rows, piece.first_row, x.shape[-2],
-        tile_rows,
+        gpu.error_record("grouped_matmul"), groups, piece.w.shape[0], piece.all_rows, piece.first_row, rows, tile_rows,
     )  # fmt: skip
     return tiles
 
@@ -112,7 +112,7 @@ def multiply(gpu: Gpu, piece: Piece) -> None:
     )  # fmt: skip
     pairing = piece.pairing if piece.is_gated else None
     form = _Form(
-        tuple(None if tensor is None else (tensor.dtype, tensor.ndim) for tensor in tensors),
+        tuple([None if tensor is None else (tensor.dtype, tensor.ndim) for tensor in tensors]),
         (piece.x_format, w_format, piece.w_layout, piece.w_order, piece.activation, pairing),
         next_power_of_2(max(tile_rows, 16)), piece.is_listed, is_transposed, is_blocked,
         depth_step, width_step,

@@ -1,6 +1,7 @@
 """The route through Hopper's kernel."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +13,10 @@ from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div
 from fi_gemm.matmul import general, schedule
 from fi_gemm.matmul.kernels.tiling import Tiling
-from fi_gemm.matmul.piece import GATED, Piece, Shaping, most_tiles
+from fi_gemm.matmul.piece import GATED, UNSHAPED, Piece, Shaping, most_tiles
 
 _MOST_TILES, _MOST_DEPTH = 1 << 21, 1 << 24  # that the kernel's quick division can count
 _SCALE_BYTES = {None: 0, "fp8": 0, "mxfp4": 8, "nvfp4": 16}  # for each 128 bytes of a row; other formats have 4
-_UNSHAPED = Shaping()
 
 
 class _Form(NamedTuple):
@@ -92,7 +92,7 @@ def _spec(form: _Form, tiling: Tiling, is_out_wide: bool) -> Spec:
     def loose(dtype: torch.dtype | None, rank: int | None) -> Argument:
         return view(dtype, *[None] * rank, aligned=False) if dtype and rank else None
 
-    shaping = zip(Shaping._fields, form.shaping or _UNSHAPED, strict=True)
+    shaping = zip(Shaping._fields, form.shaping or UNSHAPED, strict=True)
     arguments: dict[str, Argument] = dict(
         x=view(form.x, *[None] * form.x_rank),
         w=view(form.w, *[None] * form.w_rank),
@@ -136,27 +136,30 @@ def _schedule(
 
 
 def _launch_for(card: Card, piece: Piece) -> _Launch | None:
-    x, w, out, _, w_scales, x_factor, w_factor, bias, indptr, counts, weight_ids = piece[:11]
-    grouping = "masked" if counts is not None else None if weight_ids is None else "even"
+    (
+        x, w, out, _, w_scales, x_factor, w_factor, bias, indptr, counts, weight_ids, x_format, w_format, w_layout,
+        w_order, activation, w_constant, batch_invariant, _, all_rows, tiles, tile_rows, row_ids, pairing, shaping,
+    ) = piece  # fmt: skip
+    grouping, x_shape = "masked" if counts is not None else None if weight_ids is None else "even", x.shape
     return _schedule(
-        card, out.shape, x.shape[-1], piece.groups, 0 if piece.tiles is None else piece.all_rows, piece.tile_rows,
-        x.dtype, w.dtype, out.dtype, x.ndim, w.ndim, None if w_scales is None else w_scales.ndim,
+        card, out.shape, x_shape[-1], piece.groups, 0 if tiles is None else all_rows, tile_rows,
+        x.dtype, w.dtype, out.dtype, len(x_shape), w.ndim, None if w_scales is None else w_scales.ndim,
         x_factor is not None, w_factor is not None, None if bias is None else bias.dtype,
-        None if piece.shaping is Piece._field_defaults["shaping"] else tuple(x is not None for x in piece.shaping),
-        grouping if indptr is None and piece.tiles is None else "ragged", piece.row_ids is not None, piece.pairing,
-        *piece[11:18],
+        None if shaping is UNSHAPED else tuple([number is not None for number in shaping]),
+        grouping if indptr is None and tiles is None else "ragged", row_ids is not None, pairing,
+        x_format, w_format, w_layout, w_order, activation, w_constant, batch_invariant,
     )  # fmt: skip
 
 
 def _can_read(piece: Piece) -> bool:
     """Whether the weight's strides suit the kernel, beyond the alignment that launching it tests."""
     w, scales = piece.w, piece.w_scales
-    if w.stride(-1) != 1 or ((w.ndim == 4 or piece.pairing == "up_32") and not w.is_contiguous()):
+    if w.stride()[-1] != 1 or not (w.is_contiguous() or (w.ndim < 4 and piece.pairing != "up_32")):
         return False
     if scales is None or scales.itemsize == 4:
         return True
     *outer, inner = scales.stride()
-    return inner == 1 and not any(size % 4 for size in (scales.data_ptr(), *outer))
+    return inner == 1 and math.gcd(scales.data_ptr(), *outer) % 4 == 0
 
 
 def choose_tile_rows(gpu: Gpu, piece: Piece) -> int | None:
@@ -167,7 +170,7 @@ def choose_tile_rows(gpu: Gpu, piece: Piece) -> int | None:
 def multiply(gpu: Gpu, piece: Piece) -> bool:
     """Returns False, having written nothing, if the product needs the general kernel."""
     launch = _launch_for(gpu.card, piece)
-    if launch is None or not (piece.w_constant or _can_read(piece)) or piece.out.stride(-1) != 1 or not piece.w.numel():
+    if not (launch and (piece.w_constant or _can_read(piece)) and piece.out.stride()[-1] == 1 and piece.w.numel()):
         return False
     if piece.batch_invariant and not is_aligned(piece.x):
         piece = piece._replace(x=piece.x.clone(memory_format=torch.contiguous_format))

@@ -26,6 +26,9 @@ class Shaping(NamedTuple):
     out_factor: Tensor | None = None
 
 
+UNSHAPED = Shaping()
+
+
 class Piece(NamedTuple):
     """The operator's arguments for a window of rows, to which `x` and `out` are cut.
 
@@ -60,7 +63,7 @@ class Piece(NamedTuple):
     # Where a gated weight has its rows, before any shuffle: "gate_first" or "up_first" in halves, "up_32" with 32 up
     # rows before their 32 gates, or "up_1" with each up row before its gate, which needs the order "shuffled".
     pairing: str = "gate_first"
-    shaping: Shaping = Shaping()
+    shaping: Shaping = UNSHAPED
 
     @property
     def is_gated(self) -> bool:
@@ -81,7 +84,7 @@ class Piece(NamedTuple):
     @property
     def is_listed(self) -> bool:
         """Whether its tiles depend on values on the device, and so come from a list."""
-        return self.is_ragged or self.counts is not None or self.weight_ids is not None
+        return not (self.indptr is self.tiles is self.counts is self.weight_ids is None)
 
     def most_tiles(self, tile_rows: int) -> int:
         return most_tiles(self.out.shape[-2], self.groups, self.is_ragged, tile_rows)

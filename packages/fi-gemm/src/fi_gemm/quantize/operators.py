@@ -7,6 +7,7 @@ from fi_core.formats import BYTE_SCALE_FORMATS, FP4_FORMATS, scale_shape, tiled_
 from fi_core.operator import Operator
 from fi_core.sizes import ceil_div
 from fi_gemm.quantize import launch, reference
+from fi_gemm.shapes import by_shape
 
 _quantize = Operator(
     "quantize", reference=reference.quantize, launcher=launch.quantize, writes=["data", "scales", "factor"]
@@ -31,33 +32,37 @@ def encode(
     column_major_scales: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The data and the scales of a 2-D or 3-D `x`. A `factor` is filled with the inverse of the global scale."""
-    *outer, width = x.shape
-    width = ceil_div(width // 2 if is_gated else width, alignment) * alignment
-    if format in FP4_FORMATS:
-        data = x.new_empty((*outer, width // 2), dtype=torch.uint8)
-    else:
-        data = x.new_empty((*outer, width), dtype=dtype)
-    scales = None
-    if format != "fp8":
-        shape = scale_shape((*outer, width), format, layout)
+    data_shape, shape = _encoded_shapes(x.shape, format, layout, alignment, is_gated)
+    dtype = torch.uint8 if format in FP4_FORMATS else dtype
+    data, scales = x.new_empty(*data_shape, dtype=dtype), None
+    if shape:
         scale_dtype = torch.uint8 if format in BYTE_SCALE_FORMATS else torch.float32
         if column_major_scales:
             *groups, rows, columns = shape
             step = ceil_div(max(rows, 1), 4) * 4
-            scales = x.new_empty((*groups, columns, step), dtype=scale_dtype)[..., :rows].mT
+            scales = x.new_empty(*groups, columns, step, dtype=scale_dtype)[..., :rows].mT
         else:
-            scales = x.new_empty(shape, dtype=scale_dtype)
-    _quantize(
-        x, data, scales, factor, global_scale, counts, format, layout, data.dtype, alignment, is_inverse, is_gated
-    )
+            scales = x.new_empty(*shape, dtype=scale_dtype)
+    _quantize(x, data, scales, factor, global_scale, counts, format, layout, dtype, alignment, is_inverse, is_gated)
     return data, scales
+
+
+@by_shape
+def _encoded_shapes(
+    shape: torch.Size, format: str, layout: str, alignment: int, is_gated: bool
+) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    """Of the data and of the scales."""
+    *outer, width = shape
+    width = ceil_div(width // 2 if is_gated else width, alignment) * alignment
+    scales = None if format == "fp8" else scale_shape((*outer, width), format, layout)
+    return (*outer, width // 2 if format in FP4_FORMATS else width), scales
 
 
 def decode(
     data: Tensor, scales: Tensor | None, factor: Tensor | None, format: str, layout: str, dtype: torch.dtype
 ) -> Tensor:
     *outer, width = data.shape
-    out = data.new_empty((*outer, 2 * width if format in FP4_FORMATS else width), dtype=dtype)
+    out = data.new_empty(*outer, 2 * width if format in FP4_FORMATS else width, dtype=dtype)
     _dequantize(data, scales, factor, out, format, layout, dtype)
     return out
 

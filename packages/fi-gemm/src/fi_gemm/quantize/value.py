@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fi_core.checks import FP8S, MAX_SCALED_ROW, check_shape, check_tensor
-from fi_core.formats import BLOCK_SIZES, BYTE_SCALE_FORMATS, FORMATS, FP4_FORMATS, LAYOUTS, scale_shape
+from fi_core.formats import BLOCK_SIZES, BYTE_SCALE_FORMATS, FORMATS, FP4_FORMATS, LAYOUTS
+from fi_gemm.shapes import by_shape, scale_shape
 
 FP4S = (torch.uint8, torch.float4_e2m1fn_x2)
 _FP32 = (torch.float32,)
@@ -54,29 +55,29 @@ class Quantized:
     layout: str = "linear"
 
     def __post_init__(self) -> None:
-        check_format(self.format, self.layout)
-        check_tensor("data", self.data, FP4S if self.format in FP4_FORMATS else FP8S)
-        if self.data.dtype is torch.float4_e2m1fn_x2:
-            object.__setattr__(self, "data", self.data.view(torch.uint8))
-        shape = self.shape
-        check_blocks("data", shape, self.format)
-        if self.format == "fp8":
-            if self.scales is not None:
+        format, data, scales, layout = self.format, self.data, self.scales, self.layout
+        check_format(format, layout)
+        shape = _in_elements(check_tensor("data", data, FP4S if format in FP4_FORMATS else FP8S), format)
+        if data.dtype is torch.float4_e2m1fn_x2:
+            object.__setattr__(self, "data", data.view(torch.uint8))
+        if format == "fp8":
+            if scales is not None:
                 raise ValueError("scales were given, but fp8 has no block scales: pass factor")
-        elif self.scales is None:
-            raise ValueError(f"scales is None, but {self.format} needs {scale_shape(shape, self.format, self.layout)}")
-        elif self.format in BYTE_SCALE_FORMATS:
-            object.__setattr__(self, "scales", scale_bytes("scales", self.scales, self.format))
-            _check_byte_scales(self.scales, shape, self.format, self.layout)
+        elif scales is None:
+            raise ValueError(f"scales is None, but {format} needs {scale_shape(shape, format, layout)}")
+        elif format in BYTE_SCALE_FORMATS:
+            object.__setattr__(self, "scales", scale_bytes("scales", scales, format))
+            _check_byte_scales(scales.shape, shape, format, layout)
+            if layout != "linear" and not scales.is_contiguous():
+                raise ValueError(f"scales has strides {scales.stride()}, but must be contiguous in the layout {layout}")
         else:
-            check_shape("scales", self.scales, _FP32, scale_shape(shape, self.format))
+            check_shape("scales", scales, _FP32, scale_shape(shape, format))
         if self.factor is not None:
             _check_factor(self.factor, shape)
 
     @property
     def shape(self) -> torch.Size:
-        shape = self.data.shape
-        return torch.Size((*shape[:-1], 2 * shape[-1])) if self.format in FP4_FORMATS and shape else shape
+        return _in_elements(self.data.shape, self.format) if self.format in FP4_FORMATS else self.data.shape
 
     def to(self, device: torch.device | str) -> "Quantized":
         device = torch.device(device)
@@ -84,8 +85,17 @@ class Quantized:
         return Quantized(self.format, self.data.to(device), scales, factor, self.layout)
 
 
-def _check_byte_scales(scales: Tensor, shape: torch.Size, format: str, layout: str) -> None:
-    found, allowed = tuple(scales.shape), [scale_shape(shape, format, layout)]
+@by_shape
+def _in_elements(stored: torch.Size, format: str) -> torch.Size:
+    """The shape of data, which must have whole blocks."""
+    shape = torch.Size((*stored[:-1], 2 * stored[-1])) if format in FP4_FORMATS and stored else stored
+    check_blocks("data", shape, format)
+    return shape
+
+
+@by_shape
+def _check_byte_scales(stored: torch.Size, shape: torch.Size, format: str, layout: str) -> None:
+    found, allowed = tuple(stored), [scale_shape(shape, format, layout)]
     if layout == "128x4_groups":
         if len(shape) != 2:
             raise ValueError(f"data has {len(shape)} dimensions, but the layout 128x4_groups needs 2")
@@ -97,13 +107,11 @@ def _check_byte_scales(scales: Tensor, shape: torch.Size, format: str, layout: s
     if found not in allowed:
         needed = " or ".join(map(str, allowed))
         raise ValueError(f"scales has shape {found}, but {format} data of {tuple(shape)} needs {needed} in {layout}")
-    if layout != "linear" and not scales.is_contiguous():
-        raise ValueError(f"scales has strides {scales.stride()}, but must be contiguous in the layout {layout}")
 
 
 def _check_factor(factor: Tensor, shape: torch.Size) -> None:
-    found = tuple(check_tensor("factor", factor, _FP32))
+    check_tensor("factor", factor, _FP32)
     if factor.numel() != 1:
         allowed = [(shape[0],), (*shape[:2], 1)] if len(shape) == 3 else [(shape[0], 1)] if len(shape) == 2 else []
-        if found not in allowed:
+        if (found := tuple(factor.shape)) not in allowed:
             raise ValueError(f"factor has shape {found}, but needs {' or '.join(['one element', *map(str, allowed)])}")
