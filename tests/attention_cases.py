@@ -17,6 +17,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 import fi_core
 from fi_attention import Batch, Mask, attention
 from fi_core.testing import assert_matches
+from stress_support import plain_scratch
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 # Not NaN, which is the right result for some rows.
@@ -228,7 +229,8 @@ def _dirty_scratch():
     previous = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("error")
     try:
-        yield
+        with plain_scratch():
+            yield
     finally:
         torch.set_deterministic_debug_mode(previous)
 

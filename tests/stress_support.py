@@ -112,8 +112,11 @@ class _GuardedScratch(TorchFunctionMode):
         return self.buffers[-1].views["scratch"]
 
 
-def _plain_scratch(gpu, like, size):
-    return like.new_empty(size, dtype=torch.float32)
+def plain_scratch():
+    """Has launchers allocate through torch's dispatcher, whose modes can then fill or replace their scratch."""
+    return mock.patch.object(
+        fi_core.Gpu, "scratch", lambda gpu, like, *shape, dtype=torch.float32: like.new_empty(shape, dtype=dtype)
+    )
 
 
 def run_guarded(operator, arguments):
@@ -124,7 +127,7 @@ def run_guarded(operator, arguments):
     moved = {name: view for buffer in buffers for name, view in buffer.views.items()}
     if next(iter(moved.values())).is_cuda:
         torch.cuda.synchronize()  # a kernel reads prepared weights without waiting for their copy
-    with mock.patch.object(fi_core.Gpu, "scratch", _plain_scratch), _GuardedScratch(buffers):
+    with plain_scratch(), _GuardedScratch(buffers):
         operator(*(arguments | moved).values())
     for buffer in buffers:
         stray = buffer.stray_bytes()

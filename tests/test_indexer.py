@@ -146,12 +146,18 @@ def test_queries_go_in_pieces_that_fit_the_scratch(kernel_device, monkeypatch):
 @pytest.mark.parametrize("pages", [2560, 2**22])
 def test_scratch_stays_under_128_mb(pages, monkeypatch):
     sizes, scratch = [], fi_core.Gpu.scratch
-    monkeypatch.setattr(fi_core.Gpu, "scratch", lambda *given: sizes.append(given[-1]) or scratch(*given))
+
+    def counted(*arguments, **options):
+        made = scratch(*arguments, **options)
+        sizes.append(made.nbytes)
+        return made
+
+    monkeypatch.setattr(fi_core.Gpu, "scratch", counted)
     with torch.device("meta"), fi_core.dry_run("h100"):
         q, cache = torch.empty(1000, 64, 128, dtype=FP8), torch.empty(pages, 64, 132, dtype=torch.uint8)
         batch = Batch.from_table(torch.empty(1, pages, dtype=torch.int32), torch.empty(1, dtype=torch.int32))
         select_slots(q, cache, torch.empty(1000, 64), batch, 2048)
-    assert 0 < 4 * sum(sizes) < 128e6
+    assert 0 < sum(sizes) < 128e6
 
 
 def test_the_earlier_of_equal_keys_wins(any_device):

@@ -28,10 +28,10 @@ def _either(choices: Sequence[object]) -> str:
 def check_integer(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> int:
     if not isinstance(value, (int, Integral)):  # int first: it is much quicker to test
         raise TypeError(f"{name} is a {type(value).__name__}, but must be an integer")
-    if not least <= int(value) <= most:
+    if not least <= (number := int(value)) <= most:
         allowed = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} is {value}, but must be {allowed}")
-    return int(value)
+    return number
 
 
 def check_size(name: str, size: int, unit: str, most: int) -> None:
@@ -87,7 +87,7 @@ def check_or_allocate(
     if value is None:
         if like.dtype is dtype and like.shape == shape and like.is_contiguous():
             return torch.empty_like(like)  # a microsecond quicker
-        return like.new_empty(shape, dtype=dtype)
+        return like.new_empty(size=shape, dtype=dtype)  # by keyword, torch parses a shape a microsecond sooner
     if not (isinstance(value, Tensor) and value.dtype is dtype and value.shape == shape):
         check_shape(name, value, (dtype,), shape)
     return value

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -39,7 +40,7 @@ class Gpu:
 
     def has(self, spec: Spec) -> bool:
         """Whether a CuTe DSL kernel can run. If not, the launcher uses its general kernel."""
-        return _loads(spec)
+        return spec.json in self._functions or _loads(spec)
 
     def try_launch(self, spec: Spec, grid: Grid, *arguments: Any) -> bool:
         """Run a CuTe DSL kernel. Returns False, having done nothing, if it is unavailable or a view is misaligned."""
@@ -58,17 +59,22 @@ class Gpu:
         """Leave some of the work to torch's own kernels."""
         function(*arguments)
 
-    def scratch(self, like: torch.Tensor, size: int) -> torch.Tensor:
-        """`size` floats for one call, on the device of `like`."""
+    def scratch(self, like: torch.Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """An empty, contiguous tensor for one call, on the device of `like`."""
         if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-            return _empty_on_current_device((size,), (1,), torch.float32)
-        return like.new_empty(size, dtype=torch.float32)
+            return _empty_on_current_device(shape, _contiguous_strides(shape), dtype)
+        return like.new_empty(shape, dtype=dtype)
 
     error_record: Callable[[str], int] = staticmethod(device_errors.address_of)
 
     def _function(self, spec: Spec) -> Callable[..., int | None]:
         function = self._functions[spec.json] = loader.load(spec)
         return function
+
+
+@functools.lru_cache(4096)
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @functools.cache

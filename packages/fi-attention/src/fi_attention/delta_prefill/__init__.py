@@ -7,6 +7,7 @@ from fi_attention.delta_prefill import launch, reference
 from fi_attention.delta_prefill.checks import check_states, check_tokens
 from fi_core import Operator, public
 from fi_core.checks import FLOATS, INDICES, check_or_allocate, check_shape
+from fi_core.remember import once_per_shapes
 
 __all__ = ["gated_delta_prefill"]
 
@@ -46,8 +47,35 @@ def gated_delta_prefill(
     `slots[i]`. Without it, or for an index of -1, a sequence starts from zero and its last state is dropped.
     `normalize` scales each query and key to unit length first.
     """
-    tokens, sequences, shape = check_tokens(q, k, v, cu_seqlens)
+    tokens, shape = _check_tensors((), q, k, v, g, beta, cu_seqlens, state, slots, A_log, dt_bias)
     heads, value_size, key_size = shape
+    out = check_or_allocate("out", out, q.dtype, (tokens, heads, value_size), v)
+    final, pool = (state, None) if slots is None else (None, state)
+    prefill(
+        q, k, v, g, beta, A_log, dt_bias, cu_seqlens, state, slots, None, None, None, 0,
+        key_size**-0.5 if scale is None else scale, bool(normalize), torch.float32 if final is None else final.dtype,
+        out, final, pool, None,
+    )  # fmt: skip
+    return out
+
+
+@once_per_shapes
+def _check_tensors(
+    settings: tuple[()],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    cu_seqlens: Tensor,
+    state: Tensor | None,
+    slots: Tensor | None,
+    A_log: Tensor | None,  # noqa: N803
+    dt_bias: Tensor | None,
+) -> tuple[int, tuple[int, int, int]]:
+    """The number of tokens, and the shape of one state."""
+    tokens, sequences, shape = check_tokens(q, k, v, cu_seqlens)
+    heads = shape[0]
     check_shape("g", g, FLOATS, (tokens, heads))
     check_shape("beta", beta, FLOATS, (tokens, heads))
     if A_log is not None or dt_bias is not None:
@@ -59,11 +87,4 @@ def gated_delta_prefill(
             raise ValueError("state is None, but with slots it must be a pool of states")
     if state is not None:
         check_states("state", state, sequences if slots is None else None, shape)
-    out = check_or_allocate("out", out, q.dtype, (tokens, heads, value_size), v)
-    final, pool = (state, None) if slots is None else (None, state)
-    prefill(
-        q, k, v, g, beta, A_log, dt_bias, cu_seqlens, state, slots, None, None, None, 0,
-        key_size**-0.5 if scale is None else scale, bool(normalize), torch.float32 if final is None else final.dtype,
-        out, final, pool, None,
-    )  # fmt: skip
-    return out
+    return tokens, shape

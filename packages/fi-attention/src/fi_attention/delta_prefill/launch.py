@@ -47,28 +47,31 @@ def delta_prefill(
     gating, final = (g, beta, A_log, dt_bias), final_state if final_pool is None else final_pool
     indices, states = (slots, write_slots, checkpoint_starts, checkpoint_slots), (initial_state, final, checkpoints)
     dtypes = [None if x is None else x.dtype for x in (q, *gating, cu_seqlens, *indices, *states)]
-    for name, x in zip(_LATE_INPUTS, (k, v, *states), strict=True):
-        if x is not None and x.device != q.device:  # the scan would find it only after padding rows were written
-            raise ValueError(f"{name} is on another device")
+    device = q.device
+    for index, x in enumerate((k, v, *states)):
+        if x is not None and x.device != device:  # the scan would find it only after padding rows were written
+            raise ValueError(f"{_LATE_INPUTS[index]} is on another device")
     count, errors = heads.total, gpu.error_record("gated_delta_prefill")
-    gates = q.new_empty((count, tokens, len(Gates._fields)), dtype=torch.float32)
+    gates = gpu.scratch(q, count, tokens, len(Gates._fields))
 
     def run(is_fused: bool) -> bool:
         """False if Hopper's kernel is unavailable, or a view does not suit it."""
         chunk, rows, step, parts = schedule(gpu.card, heads, tokens, sequences, is_fused)
         specs, pieces = specs_for(gpu.card, heads, chunk, rows, step != UNSPLIT, normalize, *dtypes), tokens // chunk
-        chunks = q.new_empty((pieces + sequences, len(Chunk._fields)), dtype=torch.int32)
-        segments, summaries = chunks.new_empty((parts, len(Segment._fields))), None
+        chunks = gpu.scratch(q, pieces + sequences, len(Chunk._fields), dtype=torch.int32)
+        segments, summaries = gpu.scratch(q, parts, len(Segment._fields), dtype=torch.int32), None
         gpu.launch(
             specs.prepare, (pieces + sequences, ceil_div(count, PREPARED_HEADS) + 1, 1), *gating, cu_seqlens, *indices,
             gates, chunks, segments, output, errors, *[x if x is None else x.shape[0] for x in states], step,
             checkpoint_every,
         )  # fmt: skip
         if not is_fused:
-            solved = q.new_empty((tokens, count, 2 * chunk)), gpu.scratch(q, count * FACTORS * tokens + chunk)
+            matrices = gpu.scratch(q, tokens, count, 2 * chunk, dtype=q.dtype)
+            solved = matrices, gpu.scratch(q, count * FACTORS * tokens + chunk)
             gpu.launch(specs.solve, ((pieces + sequences) * count, 1, 1), q, k, gates, chunks, *solved, scale)
         if step != UNSPLIT:
-            summaries, height = gates.new_empty((parts, *heads.summary)), heads.summary[1]
+            _, height, keys = heads.summary
+            summaries = gpu.scratch(q, parts, count, height, keys)
             if not is_fused:
                 gpu.launch(specs.summarize, (ceil_div(height, ROWS), count, parts), k, v, *solved, segments, summaries)
             elif not gpu.try_launch(
@@ -76,7 +79,7 @@ def delta_prefill(
                 None, None, None, None, scale,
             ):  # fmt: skip
                 return False
-            grid = ((height - heads.keys) // LINKED_ROWS, count, sequences)
+            grid = ((height - keys) // LINKED_ROWS, count, sequences)
             gpu.launch(specs.link, grid, cu_seqlens, segments, initial_state, summaries, tokens, step)
         scanned = chunks, segments, summaries, initial_state, output, final, checkpoints
         if is_fused:

@@ -45,5 +45,5 @@ def check_rows(
     if lse is not None:
         check_shape("lse", lse, (torch.float32,), (tokens, heads))
     elif return_lse:
-        lse = q.new_empty((tokens, heads), dtype=torch.float32)
+        lse = q.new_empty(size=(tokens, heads), dtype=torch.float32)
     return scale, out_scale, device_scale, device_out_scale, out, None if out_dtype is dtype else out_dtype, lse

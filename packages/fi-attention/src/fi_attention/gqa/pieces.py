@@ -20,7 +20,7 @@ def plan_pieces(
 ) -> tuple[Tensor, Tensor]:
     """The plan, and room for the partial results. `tables` are the planner's, from `q_indptr` on."""
     kernels, _, plan_shape, partials_shape, section = way
-    plan, partials = q.new_empty(plan_shape, dtype=torch.int32), q.new_empty(partials_shape, dtype=torch.float32)
+    plan, partials = gpu.scratch(q, *plan_shape, dtype=torch.int32), gpu.scratch(q, *partials_shape)
     if section:
         slots, heads, _, _ = partials_shape
         gpu.launch(

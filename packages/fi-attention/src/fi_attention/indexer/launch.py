@@ -98,7 +98,7 @@ def select_slots(
     width = max(ceil_div(longest, _TILE_KEYS), 1) * _TILE_KEYS
     step = ceil_div(tokens, ceil_div(tokens, _SCRATCH_WORDS // (width + _ROW_WORDS)))
     shares = min(ceil_div(width, _LEAST_SHARE), ceil_div(_BLOCKS_PER_SM * gpu.card.sm_count, step))
-    scores, rows = gpu.scratch(q, step * width).view(step, width), out.new_empty((step, _ROW_WORDS))
+    scores, rows = gpu.scratch(q, step, width), gpu.scratch(q, step, _ROW_WORDS, dtype=out.dtype)
     table, errors = page_ids if kv_indptr is None else page_ids[None], gpu.error_record("select_slots")
 
     for first in range(0, tokens, step):

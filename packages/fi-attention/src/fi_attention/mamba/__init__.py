@@ -5,9 +5,9 @@ from torch import Tensor
 
 from fi_attention.adapters.options import refuse_unimplemented
 from fi_attention.mamba import launch, reference
-from fi_attention.mamba.arguments import check_buffer, check_groups, check_slots, count_sequences, expanded, is_per_head
+from fi_attention.mamba.arguments import check_tensors, is_per_head
 from fi_core import Operator, public
-from fi_core.checks import FLOATS, INDICES, check_integer, check_or_allocate, check_shape, check_tensor
+from fi_core.checks import check_integer, check_or_allocate
 
 __all__ = ["selective_state_update"]
 
@@ -63,46 +63,22 @@ def selective_state_update(
         )
     if philox_rounds != 10:
         raise NotImplementedError(f"philox_rounds is {philox_rounds!r}, but stochastic rounding is not implemented")
-    # Plain tuples are several times quicker to slice than torch's sizes.
-    state_shape, buffer = tuple(check_tensor("state", state, FLOATS, 3, 4)), intermediate_states_buffer
-    rank = len(state_shape) - 1
-    shape = tuple(check_tensor("x", x, FLOATS, *((rank, rank + 1) if cu_seqlens is None else (rank,))))
-    tokens, features = shape[: 1 - rank], state_shape[1:-1]
-    if shape[1 - rank :] != features:
-        raise ValueError(f"x has shape {shape}, but needs {(*tokens, *features)} for this state")
-    dt, A, D = expanded("dt", dt, shape), expanded("A", A, state_shape[1:], 2), expanded("D", D, features)
-    if dt_bias is not None:
-        dt_bias = expanded("dt_bias", dt_bias, features)
-    if z is not None:
-        check_shape("z", z, FLOATS, shape)
-    B, C = check_groups(B, C, tokens, state_shape[1] if rank == 3 else 1, state_shape[-1])
     pad_slot_id = check_integer("pad_slot_id", pad_slot_id, -(2**63), 2**63 - 1)
-    cache_steps = check_integer("cache_steps", cache_steps, 0)
-
-    sequences = shape[0] if cu_seqlens is None else count_sequences(cu_seqlens)
-    length = shape[1] if len(tokens) == 2 else 1
-    sources, targets = state_batch_indices, dst_state_batch_indices
-    columns = 1 if disable_state_update else max(length, 1)
-    if sources is not None:
-        check_slots("state_batch_indices", sources, sequences, columns if targets is None else 1)
-    elif sequences > state_shape[0]:
-        raise ValueError(f"state has {state_shape[0]} slots, but needs {sequences} without state_batch_indices")
-    if targets is not None:
-        check_slots("dst_state_batch_indices", targets, sequences, columns)
-    if num_accepted_tokens is not None:
-        check_shape("num_accepted_tokens", num_accepted_tokens, INDICES, (sequences,))
-        if sources is None or sources.ndim != 2:
-            raise ValueError("num_accepted_tokens is given, but needs 2-D state_batch_indices to choose from")
-    if intermediate_state_indices is not None:
-        check_shape("intermediate_state_indices", intermediate_state_indices, INDICES, (sequences,))
-        if buffer is None:
-            raise ValueError("intermediate_state_indices is given, but needs intermediate_states_buffer")
-    if buffer is not None:
-        rows = sequences if sources is None and intermediate_state_indices is None else 0
-        check_buffer(buffer, state_shape, rows, length, cache_steps)
+    sources, targets, buffer = state_batch_indices, dst_state_batch_indices, intermediate_states_buffer
+    disable_state_update = bool(disable_state_update)
+    shape, lacks_heads, lacks_groups, (dt_shape, A_shape, D_shape, bias_shape) = check_tensors(
+        (disable_state_update, check_integer("cache_steps", cache_steps, 0)), state, x, dt, A, B, C, D, z, dt_bias,
+        sources, targets, num_accepted_tokens, cu_seqlens, buffer, intermediate_state_indices,
+    )  # fmt: skip
     y = out = check_or_allocate("out", out, x.dtype, shape, x)
 
-    if rank == 2:
+    dt = dt.expand(*dt_shape) if dt_shape else dt
+    A = A.expand(*A_shape) if A_shape else A
+    D = D.expand(*D_shape) if D_shape else D
+    dt_bias = dt_bias.expand(*bias_shape) if bias_shape and dt_bias is not None else dt_bias
+    if lacks_groups:
+        B, C = B.unsqueeze(-2), C.unsqueeze(-2)
+    if lacks_heads:
         state, x, dt, A, D, y = state[:, None], x.unsqueeze(-2), dt.unsqueeze(-2), A[None], D[None], y.unsqueeze(-2)
         z = None if z is None else z.unsqueeze(-2)
         dt_bias = None if dt_bias is None else dt_bias[None]
@@ -111,6 +87,6 @@ def selective_state_update(
     per_head = is_per_head(dt, A, D, dt_bias)
     _update(
         state, x, dt, A, B, C, D, z, dt_bias, sources, targets, num_accepted_tokens, cu_seqlens, buffer,
-        intermediate_state_indices, pad_slot_id, bool(dt_softplus), bool(disable_state_update), per_head, y,
+        intermediate_state_indices, pad_slot_id, bool(dt_softplus), disable_state_update, per_head, y,
     )  # fmt: skip
     return out
