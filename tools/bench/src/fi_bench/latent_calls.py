@@ -79,11 +79,11 @@ def wrapper(library: Any, device: torch.device, problem: Latent) -> Call:
     planned.plan(*tables, int32(lengths, device), problem.heads, *parts, *options)
     scales = {"ckv_scale": 1.0, "kpe_scale": 1.0} if problem.fp8_kv else {}
 
-    def call(q: torch.Tensor, cache: torch.Tensor) -> Any:
+    def stage(q: torch.Tensor, cache: torch.Tensor) -> Call:
         pages = cache.view(-1, page_size, problem.qk_dim)
-        return planned.run(*torch.split(q, parts, -1), *torch.split(pages, parts, -1), **scales)
+        return partial(planned.run, *torch.split(q, parts, -1), *torch.split(pages, parts, -1), **scales)
 
-    return call
+    return Staged(stage)  # as FlashMLA's are, the views are not timed
 
 
 def trtllm_decode(library: Any, device: torch.device, problem: Latent) -> Call:
