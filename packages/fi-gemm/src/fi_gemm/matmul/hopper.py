@@ -85,6 +85,7 @@ class _Launch(NamedTuple):
     spec: Spec
     grid: Grid
     tile_rows: int
+    is_listed: bool
 
 
 @functools.cache
@@ -132,7 +133,7 @@ def _schedule(
         return None
     if tiling.is_persistent:
         clusters, parts = min(clusters, card.sm_count // tiling.sharers), tiling.sharers
-    return _Launch(_spec(form, tiling, operands.is_out_wide), (clusters, parts, 1), tiling.tile_rows)
+    return _Launch(_spec(form, tiling, operands.is_out_wide), (clusters, parts, 1), tiling.tile_rows, bool(form.grouping))
 
 
 def _launch_for(card: Card, piece: Piece) -> _Launch | None:
@@ -170,9 +171,11 @@ def choose_tile_rows(gpu: Gpu, piece: Piece) -> int | None:
 def multiply(gpu: Gpu, piece: Piece) -> bool:
     """Returns False, having written nothing, if the product needs the general kernel."""
     launch = _launch_for(gpu.card, piece)
-    if not (launch and (piece.w_constant or _can_read(piece)) and piece.out.stride()[-1] == 1 and piece.w.numel()):
+    if launch is None or not (piece.w_constant or _can_read(piece)) or piece.out.stride()[-1] != 1:
+        return False
+    if piece.weight_ids is not None and not piece.w.numel():  # only then can rows have no weight
         return False
     if piece.batch_invariant and not is_aligned(piece.x):
         piece = piece._replace(x=piece.x.clone(memory_format=torch.contiguous_format))
-    tiles = general.plan(gpu, piece, launch.tile_rows)
+    tiles = general.plan(gpu, piece, launch.tile_rows) if launch.is_listed else None
     return gpu.try_launch(launch.spec, launch.grid, *piece[:8], *piece.shaping, tiles, piece.row_ids)
