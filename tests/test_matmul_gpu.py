@@ -10,7 +10,8 @@ import fi_core
 import fi_gemm
 from fi_core.gpu import redirect
 from fi_core.testing import assert_matches
-from gemm_cases import UNTOUCHED, Form, Problem, Side, only_triton
+from fi_gemm.matmul import hopper, schedule
+from gemm_cases import BF16, UNTOUCHED, Form, Problem, Side, only_triton
 from gemm_forms import FP8_BLOCKS, MASKED, MXFP4, PLAIN, RAGGED, WIDENED
 
 pytestmark = pytest.mark.gpu
@@ -23,6 +24,18 @@ def test_the_same_inputs_give_the_same_bits(form, m):
     problem = Problem(form, m, 576, 7168, CUDA, is_summable=False)
     first, *others = (problem.call() for _ in range(30))
     assert first.isfinite().all() and all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("form", [Form(bias=BF16, activation="silu"), MXFP4], ids=str)
+@pytest.mark.parametrize("tokens", [160, 192, 224])
+def test_tiles_of_a_middle_height_take_any_last_tile(form, tokens, monkeypatch):
+    def choose(card, operands, sizes):
+        return next(tiling for tiling in schedule.tilings(card, operands) if tiling.tokens == tokens), 1
+
+    monkeypatch.setattr(schedule, "choose", choose)
+    monkeypatch.setattr(hopper, "_schedule", hopper._schedule.__wrapped__)
+    for last in 1, 64, 65, tokens // 2, tokens // 2 + 1, 128, 129, tokens - 1, tokens:
+        Problem(form, 3 * tokens + last, 5760, 608, CUDA).check()
 
 
 @pytest.mark.parametrize("grouping", [None, "indptr", "counts"])

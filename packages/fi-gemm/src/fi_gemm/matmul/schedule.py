@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fi_core import Card
 from fi_core.sizes import ceil_div, round_up
-from fi_gemm.matmul.kernels.tiling import Tiling
+from fi_gemm.matmul.kernels.tiling import WIDEST, Tiling
 
 _MOST_PARTS = 8
 _MOST_STAGES = 12
@@ -76,6 +76,13 @@ def _tiling(card: Card, operands: Operands, tokens: int, features: int, resident
     return tiling._replace(reads_weights_once=int(is_roomy or not sharers), fetch_bytes=256 if fetches_ahead else 128)
 
 
+def _heights_between(operands: Operands) -> tuple[int, ...]:
+    """Dense blocks get their tiles in a fixed order, so a short last tile saves nothing, and equal tiles do."""
+    if not operands.is_grouped:
+        return 160, 192, 224
+    return (192,) if operands.w_bits < operands.x_bits else ()  # widened weights allow only two widths in a kernel
+
+
 @functools.cache
 def tilings(card: Card, operands: Operands) -> list[Tiling]:
     # One warpgroup cannot widen weights as fast as they arrive.
@@ -87,6 +94,8 @@ def tilings(card: Card, operands: Operands) -> list[Tiling]:
         shapes += [(64, 128, 1, sharers), (128, 128, 1, sharers), (128, widths[0], 1, 1)]
         if not operands.promotes or (operands.x_bits == 8 and operands.may_unswap):
             shapes.append((256, 128, 1, sharers))
+        if not operands.promotes:
+            shapes += [(tokens, 128, 1, sharers) for tokens in _heights_between(operands)]
     return [_tiling(card, operands, *shape) for shape in dict.fromkeys(shapes)]
 
 
@@ -174,6 +183,18 @@ def _quickest(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int
     if sizes.tile_rows == _ROOMY_ROWS or (way and way[0].tokens == 256 and _suits_roomy(operands, sizes)):
         return _roomy(card, operands) or way  # the model takes routing to be too uneven to see this gain
     return way
+
+
+@functools.lru_cache(256)
+def rows_of_a_piece(card: Card, rows: int, most: int, width: int) -> int:
+    """For a product that takes `most` rows at a time or fewer: as many as need the fewest waves of the tallest tiles."""
+
+    def waves(step: int) -> int:
+        pieces = [step] * (rows // step) + [rows % step]
+        return sum(ceil_div(ceil_div(each, WIDEST) * ceil_div(width, 128), card.sm_count) for each in pieces)
+
+    whole = most - most % min(WIDEST, 1 << most.bit_length() - 1)
+    return min(range(whole, whole // 2, -WIDEST), key=waves)
 
 
 def choose_invariant(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int] | None:

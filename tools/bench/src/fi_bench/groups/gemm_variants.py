@@ -112,7 +112,7 @@ def rows() -> list[Row]:
         *(quantised_inside(m, 4096, 7168) for m in (16, 4096)),
         *(variant("segments", Product(m, 1536, 2048, groups=32), segments, grouped_mm, "torch") for m in (256, 16384)),
         *(variant("nvfp4 x bf16", Product(m, 14336, 4096, w_format="nvfp4"), linear) for m in (1, 16, 128)),
-        *(variant("silu fused", Product(m, 28672, 4096, gated=True), linear) for m in (1, 16, 128, 4096)),
+        *(variant("silu fused", Product(m, 28672, 4096, gated=True), linear) for m in (1, 16, 128, 300, 4096)),
         replace(variant("eager linear", Product(1, 256, 1024), linear), host_time=True, nbytes=0, flops=0),
     ]
 
