@@ -4,6 +4,7 @@ import triton.language as tl
 from fi_core.kernels.parts import at, wait_for_inputs
 
 EMPTY = tl.constexpr(-float("inf"))
+TOGETHER = tl.constexpr(3)  # states whose loads are in flight at once
 
 
 @triton.jit
@@ -32,10 +33,11 @@ def _sum_of_stack(v, s, token, head, columns, present, PARTS: tl.constexpr):
     peak = tl.full((PARTS, token.shape[1], 1), EMPTY, tl.float32)
     total = tl.zeros_like(peak)
     values = tl.zeros((PARTS, token.shape[1], columns.shape[2]), tl.float32)
-    for first in tl.range(0, v.shape[1], PARTS, num_stages=1):
-        state = first + tl.arange(0, PARTS)[:, None, None]
-        next_peak, next_values = _load(v, s, (token, state, head), columns, present & (state < v.shape[1]))
-        peak, total, values = _add(peak, total, values, next_peak, next_values)
+    for first in tl.range(0, v.shape[1], TOGETHER * PARTS, num_stages=1):
+        for turn in tl.static_range(TOGETHER):
+            state = first + turn * PARTS + tl.arange(0, PARTS)[:, None, None]
+            next_peak, next_values = _load(v, s, (token, state, head), columns, present & (state < v.shape[1]))
+            peak, total, values = _add(peak, total, values, next_peak, next_values)
     if PARTS > 1:
         highest = tl.max(peak, 0, keep_dims=True)
         weight = _weight(peak, highest)
