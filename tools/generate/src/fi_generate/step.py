@@ -4,12 +4,16 @@ import math
 from array import array
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .scheduler import GREEDY, Chunk, Limits
+
+Values = Sequence[float] | NDArray[Any]
 
 
 class Rows(NamedTuple):
@@ -70,7 +74,7 @@ class Staging:
         self.host = {name: field.numpy() for name, field in fields(self._host_block).items()}
         self.device = fields(self._device_block)
 
-    def upload(self, values: Mapping[str, Sequence[float]]) -> None:
+    def upload(self, values: Mapping[str, Values]) -> None:
         """Put `values` at the start of their fields, and copy the whole block.
 
         The copy does not block: wait for the device before the next change to `host`.
@@ -97,29 +101,33 @@ class StepBuffer:
 
         The copy does not block: wait for the step's result before the next upload.
         """
-        positions: list[int] = []
-        tokens, batch_indices, kv_indptr, page_ids = [], [], [0], array("i")
-        for index, (request, start, stop) in enumerate(chunks):
+        tokens, page_ids, page_size = [], array("i"), self._limits.page_size
+        kv_indptr, lengths, stops, sampling = [0], [], [], []
+        for request, start, stop in chunks:
             tokens += request.tokens[start:stop]
-            positions += range(start, stop)
-            batch_indices += [index] * (stop - start)
-            page_ids += request.pages[: self._limits.pages_for(stop)]
+            page_ids += request.pages[: -(-stop // page_size)]
             kv_indptr.append(len(page_ids))
-        sampling = [chunk.request.sampling for chunk in chunks] + [GREEDY] * padding
-        zeros = [0] * padding
-        values: dict[str, Sequence[float]] = {
-            "tokens": tokens + zeros,
-            "positions": positions + zeros,
-            "batch_indices": batch_indices + [-1] * padding,
-            "q_indptr": [0, *accumulate([chunk.stop - chunk.start for chunk in chunks] + [1] * padding)],
+            lengths.append(stop - start)
+            stops.append(stop)
+            sampling.append(request.sampling)
+        sampling += [GREEDY] * padding
+        # The GPU waits for this function, so what there is for each token comes from numpy.
+        counts, ends = np.array([lengths + [1] * padding, stops + [1] * padding], np.int32)
+        q_ends, indices = counts.cumsum(), np.arange(len(counts))
+        is_real = indices < len(chunks)
+        values: dict[str, Values] = {
+            "tokens": tokens + [0] * padding,
+            "positions": np.arange(len(tokens) + padding) + (ends - q_ends).repeat(counts),
+            "batch_indices": np.where(is_real, indices, -1).repeat(counts),
+            "q_indptr": np.concatenate([[0], q_ends]),
             "kv_indptr": kv_indptr + [len(page_ids)] * padding,
             "page_ids": page_ids,
-            "last_page_len": [(chunk.stop - 1) % self._limits.page_size + 1 for chunk in chunks] + zeros,
+            "last_page_len": ((ends - 1) % page_size + 1) * is_real,
             "temperature": [row.temperature for row in sampling],
             "top_k": [min(row.top_k or 0, 2**31 - 1) for row in sampling],
             "top_p": [row.top_p for row in sampling],
             "seed": [row.seed for row in sampling],
-            "offset": [chunk.stop for chunk in chunks] + zeros,
+            "offset": ends,
         }
         self._staging.upload(values)
 
