@@ -187,7 +187,7 @@ def _quickest(card: Card, operands: Operands, sizes: Sizes) -> tuple[Tiling, int
 
 @functools.lru_cache(256)
 def rows_of_a_piece(card: Card, rows: int, most: int, width: int) -> int:
-    """For a product that takes `most` rows at a time or fewer: as many as need the fewest waves of the tallest tiles."""
+    """Up to `most`: as many as cut the product into the fewest waves of the tallest tiles."""
 
     def waves(step: int) -> int:
         pieces = [step] * (rows // step) + [rows % step]

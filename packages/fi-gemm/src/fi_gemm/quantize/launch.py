@@ -27,7 +27,7 @@ QUANTIZE_TILES = Tile(16, 128, 4), Tile(16, 512, 4)
 GATED_TILES = Tile(16, 128, 4), Tile(16, 256, 4)  # twice the loads for each run
 DEQUANTIZE_TILES = Tile(8, 128, 4), Tile(8, 512, 4)
 SQUARE_TILE = Tile(128, 128, 16)  # one block of fp8_128x128
-REARRANGE_TILE = Tile(8, 128, 4)
+REARRANGE_TILES = Tile(8, 128, 4), Tile(32, 128, 4)  # for single elements, then for 16 bytes at a time
 LARGE_PER_SM = 16384  # elements for each SM, from which an input is large
 
 Kind = tuple[torch.dtype, torch.Size] | None  # a tensor's dtype and shape
@@ -167,9 +167,11 @@ def widen(
 
 @functools.lru_cache(256)
 def _choose_rearrange(card: Card, dtype: torch.dtype, shape: torch.Size, layout: str) -> _Cover:
-    rows = view(dtype, None, None, None, aligned=False)
+    is_wide = layout == "linear" and shape[-1] * dtype.itemsize % 16 == 0
+    rows = view(dtype, None, None, None, aligned=is_wide)
     arguments: dict[str, Argument] = dict(x=rows, out=rows, piles="int32", depth="int32")
-    return _cover("rearrange", card, REARRANGE_TILE, shape, arguments, LAYOUT=layout)
+    run = 16 // dtype.itemsize if is_wide else 1
+    return _cover("rearrange", card, REARRANGE_TILES[is_wide], shape, arguments, LAYOUT=layout, RUN=run)
 
 
 def rearrange(gpu: Gpu, x: Tensor, out: Tensor, order: str | None, layout: str) -> None:
