@@ -202,6 +202,50 @@ def test_a_bad_index_is_reported_by_the_kernel(kernel_device, layout, bad, name,
         fi_core.check_errors(wait=True)
 
 
+def near_the_end_of_int32(device, layout, name, value, dtype):
+    """The first row ends on the largest int32. Each row's winners are its last three scores, in one page of 4."""
+    scores, lengths = laid_out(torch.arange(16.0).view(2, 8), layout, device), ints([8, 8], device)
+    if name == "offsets":
+        return top_k_ragged_transform(scores, ints([2**31 - 8, value], device, dtype), lengths, 3).tolist()
+    table = ints([[2**30, 2**29 - 1], [0, value]], device, dtype)  # no winner lies in the first page
+    return top_k_page_table_transform(scores, table, lengths, 3, page_size=4).tolist()
+
+
+each_result_past_int32 = pytest.mark.parametrize(
+    ("name", "value", "dtype"),
+    [
+        ("offsets", 2**31 - 7, torch.int32),
+        *(("offsets", value, torch.int64) for value in (2**32, 2**63 - 1, -(2**31) - 9)),
+        *(("page_table", value, torch.int32) for value in (2**29, 2**30, -(2**29) - 1)),
+        *(("page_table", value, torch.int64) for value in (2**29, 2**32 + 1, 2**62)),
+    ],
+    ids=str,
+)
+
+
+@each_result_past_int32
+def test_a_result_past_int32_is_refused_on_the_cpu(name, value, dtype):
+    with pytest.raises(ValueError, match=f"{name} is {value} for row 1, but .* must fit int32"):
+        near_the_end_of_int32("cpu", "packed", name, value, dtype)
+
+
+@pytest.mark.parametrize("layout", ["packed", "strided"])
+@each_result_past_int32
+def test_a_result_past_int32_is_reported_by_the_kernel(kernel_device, layout, name, value, dtype):
+    result = near_the_end_of_int32(kernel_device, layout, name, value, dtype)
+    with pytest.raises(ValueError, match=f"select: {name}"):
+        fi_core.check_errors(wait=True)
+    assert result == [[2**31 - 3, 2**31 - 2, 2**31 - 1], [-1] * 3]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize(("name", "value"), [("offsets", -4), ("page_table", 0), ("page_table", -1)])
+def test_a_result_that_just_fits_int32_is_no_error(any_device, name, value, dtype):
+    result = near_the_end_of_int32(any_device, "packed", name, value, dtype)
+    fi_core.check_errors(wait=True)
+    assert result == [[2**31 - 3, 2**31 - 2, 2**31 - 1], [-3, -2, -1] if value == -1 else [1, 2, 3]]
+
+
 @pytest.mark.gpu
 def test_one_graph_serves_any_lengths():
     scores, lengths = torch.randn(2, 9000, device="cuda"), ints([1, 1], "cuda")

@@ -21,7 +21,11 @@ def _slots(page_table: Tensor, rows: Tensor, starts: Tensor, page_size: int, ind
     columns, used = starts[:, None] + indices // page_size, indices >= 0
     _refuse("a column of src_page_table", columns, used & ((columns < 0) | (columns >= width)), f"it has {width}")
     pages = page_table[rows[:, None].expand_as(used)[used], columns[used]]
-    return indices.masked_scatter(used, pages.long() * page_size + indices[used] % page_size)
+    pages = indices.masked_scatter(used, pages.long())
+    slots = (pages * page_size + indices % page_size).where(used, -1)
+    is_too_far = (pages.int() != pages) | (slots.int() != slots)
+    _refuse("a page of src_page_table", pages, is_too_far, f"with page_size {page_size} its slots must fit int32")
+    return slots
 
 
 def select(
@@ -44,6 +48,9 @@ def select(
     lengths = width - starts if lengths is None else lengths.long()
     _refuse("row_starts", starts, (starts < 0) | (starts > width), f"must be from 0 to {width}")
     _refuse("lengths", lengths, (lengths < 0) | (lengths > width - starts), f"must end within the {width} columns")
+    if offsets is not None:
+        shifts = offsets.long()
+        _refuse("offsets", shifts, (shifts < -(2**31)) | (shifts > 2**31 - lengths), "the row's indices must fit int32")
 
     # A row's scores move to its front, with the winners of ties first. The padding behind them then loses every tie.
     padded = torch.nn.functional.pad(scores, (0, 1), value=-math.inf)

@@ -40,6 +40,8 @@ class Select(RowKernel):
         shift = _of_row(offsets, number, 0) + _of_row(table_starts, number, 0)
         is_bad = _check(start, Int64(width), errors, "starts", Boolean(False))
         is_bad = _check(length, width - start, errors, "lengths", is_bad)
+        if const_expr(offsets is not None):  # the row's indices must fit int32
+            is_bad = _check(shift + Int64(2**31), Int64(2**32) - length, errors, "offsets", is_bad)
         if const_expr(page_table is not None):
             is_bad = _check(table_row, Int64(page_table.shape[0] - 1), errors, "table_rows", is_bad)
         length = pick(is_bad, 0, length)
@@ -125,21 +127,30 @@ class Choice:
         if self.indices is not None:
             outputs.append((self.indices, [[x, x >> 31][: self.indices.element_type.width // 32] for x in indices]))
         if self.mapped is not None:
-            outputs.append((self.mapped, [[pick(x >= 0, self.slot(x), -1)] for x in indices]))
+            outputs.append((self.mapped, [[slot] for slot in self.slots(indices)]))
         for tensor, results in outputs:
             size = tensor.element_type.width // 8
             for place, words in zip(places, results, strict=True):
                 address = address_of(tensor, self.cluster.index) + Int64(place) * tensor.stride[1] * size
                 store_bytes("global", address, size, words, place < end)
 
-    def slot(self, index):
+    def slots(self, indices):
         if self.table is None:
-            return self.shift + index
-        page_table, table_row, page_size, errors = self.table
+            return [pick(index >= 0, self.shift + index, -1) for index in indices]
+        found = [self.look_up(index) for index in indices]
+        for index, (_, is_bad) in zip(indices, found, strict=True):
+            report(self.table[-1], "page_table", is_bad & (index >= 0))
+        return [pick(is_bad, -1, slot) for slot, is_bad in found]
+
+    def look_up(self, index):
+        """The slot, and whether there is none: for padding, a column outside the table, or a slot past int32."""
+        page_table, table_row, page_size, _ = self.table
         page = Int32(cutlass.Uint32(index) // cutlass.Uint32(page_size))
-        column = self.shift + page
-        is_bad = _check(column, Int64(page_table.shape[1] - 1), errors, "page_table", index < 0)
-        address = address_of(page_table, table_row) + column * page_table.stride[1] * (
-            page_table.element_type.width // 8
-        )
-        return pick(is_bad, -1, (load_or_zero(address, Int32(~is_bad), 1) - page) * page_size + index)
+        column, size = self.shift + page, page_table.element_type.width // 8
+        is_bad = (index < 0) | (column < 0) | (column >= Int64(page_table.shape[1]))
+        address, is_read = address_of(page_table, table_row) + column * page_table.stride[1] * size, Int32(~is_bad)
+        entry = Int32(load_or_zero(address, is_read, 1))
+        if size == 8:
+            is_bad = is_bad | (Int32(load_or_zero(address + 4, is_read, 1)) != entry >> 31)
+        slot = Int64(entry) * Int64(page_size) + Int64(index - page * page_size)
+        return Int32(slot), is_bad | (Int64(Int32(slot)) != slot)

@@ -26,9 +26,11 @@ def _is_outside(index, end, errors, ARGUMENT: tl.constexpr):
 def _slots_in_pages(page_table, table_row, shift, page_size, places, is_kept, errors):
     columns = shift + places // page_size
     is_inside = (columns >= 0) & (columns < page_table.shape[1])
-    report(errors, "page_table", is_kept & ~is_inside)
     pages = tl.load(at(page_table, (table_row, columns)), is_kept & is_inside, 0)
-    return tl.where(is_inside, pages * page_size + places % page_size, -1)
+    slots = pages.to(tl.int64) * page_size + places % page_size
+    is_sound = is_inside & (pages.to(tl.int32) == pages) & (slots.to(tl.int32) == slots)
+    report(errors, "page_table", is_kept & ~is_sound)
+    return tl.where(is_sound, slots.to(tl.int32), -1)
 
 
 @triton.jit
@@ -64,6 +66,9 @@ def choose(
     is_bad = _is_outside(start, tl.cast(scores.shape[1], tl.int64) + 1, errors, "starts")
     if not is_bad:
         is_bad = _is_outside(length, room + 1, errors, "lengths")
+    if offsets is not None:
+        half = tl.cast(2**31, tl.int64)  # of int32's range, which must hold the row's indices
+        is_bad |= _is_outside(shift + half, 2 * half - tl.where(is_bad, 0, length) + 1, errors, "offsets")
     if page_table is not None:
         is_bad |= _is_outside(table_row, page_table.shape[0], errors, "table_rows")
     length = tl.where(is_bad, 0, length).to(tl.int32)
