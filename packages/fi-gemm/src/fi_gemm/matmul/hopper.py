@@ -133,7 +133,8 @@ def _schedule(
         return None
     if tiling.is_persistent:
         clusters, parts = min(clusters, card.sm_count // tiling.sharers), tiling.sharers
-    return _Launch(_spec(form, tiling, operands.is_out_wide), (clusters, parts, 1), tiling.tile_rows, bool(form.grouping))
+    spec = _spec(form, tiling, operands.is_out_wide)
+    return _Launch(spec, (clusters, parts, 1), tiling.tile_rows, bool(form.grouping))
 
 
 def _launch_for(card: Card, piece: Piece) -> _Launch | None:

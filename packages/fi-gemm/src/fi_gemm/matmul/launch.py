@@ -60,7 +60,7 @@ def _widen_in_pieces(gpu: Gpu, whole: Piece, format: str, layout: str | None) ->
     step = max(_WIDENED_BYTES // max(2 * depth * (groups[0] if groups else 1), 1), 1)
     if rows > step:
         step -= step % min(256, 1 << step.bit_length() - 1)  # whole tiles
-    scratch = whole.x.new_empty(*groups, min(rows, step), depth, dtype=torch.bfloat16)
+    scratch = gpu.scratch(whole.x, *groups, min(rows, step), depth, dtype=torch.bfloat16)
     for first in range(0, rows, step):
         x, out = scratch, whole.out
         if rows > step:

@@ -150,8 +150,8 @@ def make_sum(
 
 def make_rows(hidden: Hidden, experts: Experts, top_k: int, dtype: torch.dtype | None = None) -> ExpertRows:
     data, tokens = hidden.data, hidden.data.shape[0]
-    rows = data.new_empty((tokens * top_k, experts.hidden_size), dtype=dtype or _usual_dtype(hidden))
-    return ExpertRows(rows, data.new_empty((tokens, top_k), dtype=torch.int32))
+    rows = data.new_empty(tokens * top_k, experts.hidden_size, dtype=dtype or _usual_dtype(hidden))
+    return ExpertRows(rows, data.new_empty(tokens, top_k, dtype=torch.int32))
 
 
 def _usual_dtype(hidden: Hidden) -> torch.dtype:

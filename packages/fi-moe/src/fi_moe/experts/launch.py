@@ -33,12 +33,11 @@ class _Layer(NamedTuple):
     x_format: str | None  # to which the first product's input is quantised
     mid_format: str | None  # and the second's
     mid_dtype: torch.dtype  # in which the first product stores it
+    mid_width: int
+    width: int
     first_expert: int
+    local_experts: int
     total_experts: int
-
-    @property
-    def mid_width(self) -> int:
-        return self.up.w.shape[-2] >> self.up.is_gated
 
 
 def experts(
@@ -122,7 +121,12 @@ def experts(
     )  # fmt: skip
     x_format, mid_format = inner_formats(hidden_format, w_format)
     mid_dtype = out_dtype if mid_format else torch.bfloat16 if hidden_format else hidden.dtype
-    layer = _Layer(up, down, hidden_layout, x_format, mid_format, mid_dtype, first_expert, total_experts or len(w1))
+    w1_shape = w1.shape
+    count, mid_width = w1_shape[0], w1_shape[-2] >> up.is_gated
+    layer = _Layer(
+        up, down, hidden_layout, x_format, mid_format, mid_dtype, mid_width, width, first_expert, count,
+        total_experts or count,
+    )  # fmt: skip
     step = _tokens_at_once(layer, tokens, top_k)
     if step == tokens:
         return _run(gpu, layer, 0, ids, None if weights_on_input else weights, out, slot_rows)
@@ -138,9 +142,9 @@ def experts(
 
 def _tokens_at_once(layer: _Layer, tokens: int, top_k: int) -> int:
     """For pieces of equal size, since a short last one would read every expert for little work."""
-    out = layer.down.out
-    slot_bytes = layer.mid_width * (layer.mid_dtype.itemsize + bool(layer.mid_format)) + out.shape[1] * out.itemsize
-    most = min(_SCRATCH_BYTES // (top_k * slot_bytes + 2 * out.shape[1]), slots.MOST_SLOTS // top_k)
+    mid_bytes = layer.mid_width * (layer.mid_dtype.itemsize + bool(layer.mid_format))
+    slot_bytes = mid_bytes + layer.width * layer.down.out.itemsize
+    most = min(_SCRATCH_BYTES // (top_k * slot_bytes + 2 * layer.width), slots.MOST_SLOTS // top_k)
     return ceil_div(tokens, ceil_div(tokens, max(most, 1)))
 
 
@@ -148,24 +152,26 @@ def _run(
     gpu: Gpu, layer: _Layer, first: int, ids: Tensor, weights: Tensor | None, out: Tensor, slot_rows: Tensor | None
 ) -> None:
     """One piece, from token `first`. Without `slot_rows`, `out` gets the sum."""
-    (tokens, top_k), count = ids.shape, layer.up.w.shape[0]
+    (tokens, top_k), count = ids.shape, layer.local_experts
     rows = tokens * top_k
     likely_rows = ceil_div(rows * count, layer.total_experts)
     x, x_scales, x_format = _first_input(gpu, layer, first, tokens)
-    mid, row_ids = out.new_empty((rows, layer.mid_width), dtype=layer.mid_dtype), out.new_empty(rows, dtype=torch.int32)
+    mid = gpu.scratch(out, rows, layer.mid_width, dtype=layer.mid_dtype)
+    row_ids = gpu.scratch(out, rows, dtype=torch.int32)
     up = layer.up._replace(
         x=x, out=mid, x_scales=x_scales, x_format=x_format, all_rows=likely_rows, tiles=ids, row_ids=row_ids
     )
     tile_rows = choose_tile_rows(gpu, up)  # for which any tensor may stand for the list
-    tiles = row_ids.new_empty((1 + most_tiles(rows, count, True, tile_rows), 4))
-    places, first_row = (row_ids.new_empty((tokens, top_k)), 0) if slot_rows is None else (slot_rows, first * top_k)
+    tiles = gpu.scratch(out, 1 + most_tiles(rows, count, True, tile_rows), 4, dtype=torch.int32)
+    places = gpu.scratch(out, tokens, top_k, dtype=torch.int32) if slot_rows is None else slot_rows
+    first_row = 0 if slot_rows is None else first * top_k
     slots.sort(gpu, ids, layer.first_expert, count, tile_rows, first_row, places, row_ids, tiles)
     multiply(gpu, up._replace(tiles=tiles, tile_rows=tile_rows))
 
     # Rows that no tile covers hold anything. Some are quantised too, each by itself, and then never read.
     used_rows = tiles[0, 2:3] if layer.mid_format and likely_rows < rows else None
     x, x_scales = _quantize(gpu, mid, layer.mid_format, False, used_rows) if layer.mid_format else (mid, None)
-    results = out.new_empty((rows, out.shape[1])) if slot_rows is None else out
+    results = gpu.scratch(out, rows, layer.width, dtype=out.dtype) if slot_rows is None else out
     down = layer.down._replace(
         x=x, out=results, x_scales=x_scales, x_format=layer.mid_format, all_rows=likely_rows, tiles=tiles,
         tile_rows=tile_rows,
@@ -179,7 +185,7 @@ def _first_input(gpu: Gpu, layer: _Layer, first: int, tokens: int) -> tuple[Tens
     """The data, scales and format in which the first product takes these tokens."""
     x, scales, format = layer.up.x, layer.up.x_scales, layer.up.x_format
     if format is not None and format not in MULTIPLIED_AS_FP8:
-        wide = x.new_empty((tokens, layer.down.out.shape[1]), dtype=torch.bfloat16)
+        wide = gpu.scratch(x, tokens, layer.width, dtype=torch.bfloat16)
         widen(gpu, x, scales, format, layer.hidden_layout, None, first, wide)
         return wide, None, None
     if tokens < x.shape[0]:
@@ -194,7 +200,7 @@ def _quantize(
 ) -> tuple[Tensor, Tensor | None]:
     """A product reads one scale from each row of a tile at a time, so adjacent rows get adjacent scales."""
     (rows, width), dtype = x.shape, torch.float8_e4m3fn
-    data, scales, blocks = x.new_empty((rows, width), dtype=dtype), None, ceil_div(width, 128)
+    data, scales, blocks = gpu.scratch(x, rows, width, dtype=dtype), None, ceil_div(width, 128)
     if format == "fp8_1x128":
         scales = x.new_empty_strided((rows, blocks), (blocks, 1) if is_gathered else (1, rows), dtype=torch.float32)
     quantize_rows(gpu, x, data, scales, format, count)

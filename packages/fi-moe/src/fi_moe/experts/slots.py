@@ -68,7 +68,7 @@ def sort(
     count, place, bins = _sort_specs(gpu.card.arch, sorter, ids.dtype, top_k, experts)
     runs, counts = ceil_div(slots, sorter.run), None
     if not sorter.step:
-        counts = tiles.new_empty((runs, bins))
+        counts = gpu.scratch(tiles, runs, bins, dtype=torch.int32)
         gpu.launch(count, (runs, 1, 1), ids, counts, first_expert, experts)
     listers = min(ceil_div(slots, 4 * tile_rows), _MOST_LISTERS)
     gpu.launch(

@@ -55,13 +55,13 @@ def routed_experts(
     batch_invariant: bool,
 ) -> None:
     """The arguments of `route` and `experts`. The ids are scratch, and so are the weights if the caller wants none."""
-    shape = logits.shape[0], top_k
-    ids = logits.new_empty(shape, dtype=torch.int32)
-    weights = logits.new_empty(shape, dtype=weights_dtype) if weights is None else weights
+    tokens, scored = logits.shape
+    ids = gpu.scratch(logits, tokens, top_k, dtype=torch.int32)
+    weights = gpu.scratch(logits, tokens, top_k, dtype=weights_dtype) if weights is None else weights
     route(gpu, logits, bias, method, top_k, groups, kept_groups, scale, normalize, ids, weights, replay, weights_dtype)
     experts(
         gpu, hidden, hidden_scales, hidden_factor, hidden_format, hidden_layout, ids, weights, w1, w1_scales, w1_factor,
         b1, w2, w2_scales, w2_factor, b2, alpha, beta, limit, gate_factor, mid_factor, out_factor, w_format, w1_layout,
         w2_layout, w1_order, w2_order, pairing, activation, first_expert, w_constant, out, slot_rows, out_dtype,
-        is_summed, weights_on_input, batch_invariant, max(logits.shape[1], len(w1)),
+        is_summed, weights_on_input, batch_invariant, max(scored, w1.shape[0]),
     )  # fmt: skip

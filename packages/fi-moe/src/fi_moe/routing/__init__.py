@@ -49,7 +49,7 @@ def route(
             lack = " without groups" * (router.method == "deepseek_v3" and name == "kept_groups")
             raise ValueError(f"{name} was given, but the method {router.method} has no use for it{lack}")
     shape = logits.shape[0], router.top_k
-    ids, weights = logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+    ids, weights = logits.new_empty(*shape, dtype=torch.int32), logits.new_empty(*shape, dtype=torch.float32)
     run_router(router, ids, weights)
     return Routing(ids, weights)
 
