@@ -80,6 +80,18 @@ def test_a_shape_that_passes_the_checks_is_one_that_the_reference_can_take(examp
     assert [(name, error) for name, error in errors if not isinstance(error, ValueError | None)] == []
 
 
+ATTENTION = {name: example for name, example in EXAMPLES.items() if name.startswith("attention")}
+
+
+@pytest.mark.parametrize("example", ATTENTION.values(), ids=list(ATTENTION))
+def test_attention_blames_a_wrong_shape_on_an_argument_that_the_caller_knows(example):
+    """It may be the other of two that disagree."""
+    original = example(Inputs("cpu"))
+    known = set(inspect.signature(original.func).parameters)
+    messages = [refusal(call) for reshape in RESHAPES for _, call in spoiled(original, reshape)]
+    assert [x for x in messages if x and known.isdisjoint(re.findall(r"\w+", x.split(", but")[0]))] == []
+
+
 @each_example
 def test_a_written_tensor_may_not_repeat_its_memory(example):
     """A kernel's blocks would race to write it."""

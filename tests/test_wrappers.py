@@ -270,9 +270,13 @@ def test_last_page_len_is_ignored_without_pages(kind):
         ("q has shape", ValueError, lambda c: {"q": c.q[0, 0, 0]}),
         ("q has 2 rows", ValueError, lambda c: {"q": c.q[:2]}),
         ("^k( .from paged_kv_cache.)? has dtype", ValueError, lambda c: {"k": c.k.bfloat16()}),
-        ("k has shape", ValueError, lambda c: {"k": c.k[:, :1], "v": c.v[:, :1]}),
-        ("k has shape", ValueError, lambda c: {"k": c.k.transpose(-2, -3), "v": c.v.transpose(-2, -3)}),
-        ("v has shape", ValueError, lambda c: {"v": c.v[..., :64]}),
+        ("^k( .from paged_kv_cache.)? has shape", ValueError, lambda c: {"k": c.k[:, :1], "v": c.v[:, :1]}),
+        (
+            "^k( .from paged_kv_cache.)? has shape",
+            ValueError,
+            lambda c: {"k": c.k.transpose(-2, -3), "v": c.v.transpose(-2, -3)},
+        ),
+        ("^v( .from paged_kv_cache.)? has shape", ValueError, lambda c: {"v": c.v[..., :64]}),
     ],
 )
 def test_run_refuses_tensors_that_differ_from_the_plan(kind, message, error, change):

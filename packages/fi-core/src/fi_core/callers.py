@@ -1,9 +1,11 @@
 """Which public function is running, and with what. It is read from the stack, so calls pay nothing for it."""
 
 import inspect
+import operator
 import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +26,8 @@ def with_origin(name: str, value: object) -> str:
     if is_compiling() or not (frame := outermost_public_frame()):
         return name
     given = list(_arguments(frame))
-    origins = {key for key, x in given if x is value} or {key for key, x in given if _share_memory(x, value)}
+    tests = operator.is_, _start_together, _share_memory  # the closest first: k and v are often views of one cache
+    origins = next(filter(None, ({key for key, x in given if test(x, value)} for test in tests)), set())
     if len(origins) != 1 or origins <= set(re.findall(r"\w+", name)):
         return name
     return f"{name} (from {origins.pop()})"
@@ -43,3 +46,7 @@ def _share_memory(a: object, b: object) -> bool:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.layout is b.layout is torch.strided):
         return False
     return a.untyped_storage() is b.untyped_storage()
+
+
+def _start_together(a: Any, b: Any) -> bool:
+    return _share_memory(a, b) and a.storage_offset() * a.itemsize == b.storage_offset() * b.itemsize

@@ -27,6 +27,7 @@ from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
 from fi_attention.gqa.specs import FEW_ROWS
 from fi_core import check_errors, public
+from fi_core.callers import with_origin
 from fi_core.checks import FLOATS, FP8S, INDICES, check_or_allocate, check_shape, check_tensor
 
 Result = Tensor | tuple[Tensor, Tensor]
@@ -182,11 +183,13 @@ class Wrapper:
         if q_len_per_req is not None:
             causal = q_len_per_req > 1
             if rows != batch.requests * q_len_per_req:
-                raise ValueError(f"q has {rows} rows, but needs {q_len_per_req} for each of {batch.requests}")
+                need = f"{q_len_per_req} for each of {batch.requests}"
+                raise ValueError(f"{with_origin('q', q)} has {rows} rows, but needs {need}")
         else:
             causal = self._causal and mask is None
             if rows < self._planned_rows:
-                raise ValueError(f"q has {rows} rows, but the planned qo_indptr needs {self._planned_rows}")
+                need = f"the planned qo_indptr needs {self._planned_rows}"
+                raise ValueError(f"{with_origin('q', q)} has {rows} rows, but {need}")
             if rows == self._planned_rows:
                 batch = self._unpadded_batch
 
@@ -228,7 +231,8 @@ class Wrapper:
             shape = tuple(check_tensor(name, tensor, (planned.q_dtype if name == "q" else planned.kv_dtype,)))
             if shape[1:] != sizes:
                 order = " in NHD order" if name != "q" and self._kv_layout == "HND" else ""
-                raise ValueError(f"{name} has shape {shape}{order}, but the plan needs it to end in {sizes}")
+                found = f"{with_origin(name, tensor)} has shape {shape}{order}"
+                raise ValueError(f"{found}, but the plan needs it to end in {sizes}")
 
 
 class WrapperWithForward(Wrapper):

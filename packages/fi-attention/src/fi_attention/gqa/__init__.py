@@ -13,6 +13,7 @@ from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.kernels.work import MAX_KEYS
 from fi_attention.gqa.mask import Mask, check_mask
 from fi_core import Operator, public
+from fi_core.callers import with_origin
 from fi_core.checks import FP8S, check_integer, check_tensor
 
 MAX_HEAD_SIZE = 512
@@ -102,13 +103,17 @@ def attention(
 
     if k_shape[-1] != size or kv_heads == 0 or heads % kv_heads or k_shape[1] == 0:
         raise ValueError(
-            f"k has shape {tuple(k_shape)}, but for q of shape {tuple(q.shape)} it needs head size {size}, "
-            f"a head count that divides {heads}, and no empty pages"
+            f"{with_origin('k', k)} has shape {tuple(k_shape)}, but for {with_origin('q', q)} of shape "
+            f"{tuple(q.shape)} it needs head size {size}, a head count that divides {heads}, and no empty pages"
         )
     if v_shape != k_shape and v_shape[:-1] != k_shape[:-1]:
-        raise ValueError(f"v has shape {tuple(v_shape)}, but must match k, {tuple(k_shape)}, up to the head size")
+        raise ValueError(
+            f"{with_origin('v', v)} has shape {tuple(v_shape)}, but must match {with_origin('k', k)}, "
+            f"{tuple(k_shape)}, up to the head size"
+        )
     if not (0 < size <= MAX_HEAD_SIZE and 0 < v_size <= MAX_HEAD_SIZE):
-        raise ValueError(f"q and v have head sizes {size} and {v_size}, but need sizes from 1 to {MAX_HEAD_SIZE}")
+        names = f"{with_origin('q', q)} and {with_origin('v', v)}"
+        raise ValueError(f"{names} have head sizes {size} and {v_size}, but need sizes from 1 to {MAX_HEAD_SIZE}")
 
     if mask is None:
         mask = _NO_MASK

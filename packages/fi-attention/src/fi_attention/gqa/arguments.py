@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fi_core.callers import with_origin
 from fi_core.checks import FLOATS, check_or_allocate, check_shape, one_element
 
 ROW_DTYPES = (*FLOATS, torch.float8_e4m3fn)  # of q and out
@@ -27,7 +28,8 @@ def check_rows(
     (tokens, heads, _), dtype = shape, q.dtype
     if sharing_requests is not None and (tokens % sharing_requests if sharing_requests else tokens):
         raise ValueError(
-            f"q has {tokens} rows, but with no q_indptr it needs the same number for each of {sharing_requests}"
+            f"{with_origin('q', q)} has {tokens} rows, but with no q_indptr "
+            f"it needs the same number for each of {sharing_requests}"
         )
     if sinks is not None:
         check_shape("sinks", sinks, (torch.float32,), (heads,))

@@ -11,6 +11,7 @@ from fi_attention.gqa.batch import Batch
 from fi_attention.mla import launch, reference
 from fi_attention.mla.dimensions import LATENT_SIZES, SIZES_BY_WIDTH
 from fi_core import Operator, public
+from fi_core.callers import with_origin
 from fi_core.checks import FP8S, INDICES, check_tensor
 
 __all__ = ["latent_attention"]
@@ -48,21 +49,23 @@ def _split(
     shape = check_tensor(name, latent, dtypes, 3)
     first, second, rope_size = check_tensor(name + "'s rope part", rope, (latent.dtype,), 3)
     if first != shape[0] or second != shape[1]:
-        raise ValueError(f"{name} has {_shapes(value)}, but they must agree in their first two sizes")
+        raise ValueError(f"{_described(name, value)}, but they must agree in their first two sizes")
     return latent, rope if rope_size else None, shape, (shape[2], rope_size)
 
 
-def _shapes(value: Parts) -> str:
-    return (
-        f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else "parts of " + " and ".join(map(_shapes, value))
-    )
+def _described(name: str, value: Parts) -> str:
+    if isinstance(value, Tensor):
+        return f"{with_origin(name, value)} has shape {tuple(value.shape)}"
+    # With the argument's own name in the text, only another name is added.
+    parts = (with_origin(f"{name} shape {tuple(part.shape)}", part).removeprefix(f"{name} ") for part in value)
+    return f"{name} has parts of {' and '.join(parts)}"
 
 
 def _size_error(q: Parts, cache: Parts, agree: bool) -> ValueError:
     supported = ", ".join(f"{latent + rope} = {latent} + {rope}" for latent, rope in LATENT_SIZES)
     need = "a supported size" if agree else "the same size"
     return ValueError(
-        f"q has {_shapes(q)} and cache has {_shapes(cache)}, but they need {need}. "
+        f"{_described('q', q)} and {_described('cache', cache)}, but they need {need}. "
         f"The supported sizes, as latent + rope, are {supported}"
     )
 
@@ -130,7 +133,7 @@ def latent_attention(
     if sizes != cache_sizes or sizes not in LATENT_SIZES:
         raise _size_error(q, cache, sizes == cache_sizes or sum(sizes) == sum(cache_sizes))
     if cache_shape[1] == 0:
-        raise ValueError(f"cache has {_shapes(cache)}, but needs a page size of 1 or more")
+        raise ValueError(f"{_described('cache', cache)}, but needs a page size of 1 or more")
     if rope_scale != 1 and k.dtype not in FP8S:
         raise ValueError(f"rope_scale is {rope_scale}, but must be 1 for a cache of {k.dtype}, which is not FP8")
 

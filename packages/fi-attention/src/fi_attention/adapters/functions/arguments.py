@@ -9,6 +9,7 @@ from fi_attention.gqa.arguments import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.mask import Mask
 from fi_attention.kv_cache.layout import PagedCache, split_cache
+from fi_core.callers import with_origin
 from fi_core.checks import INDICES, check_integer, check_shape, check_tensor
 
 _COUNTS = (*INDICES, torch.uint32)
@@ -55,7 +56,8 @@ def table_batch(
 def check_equal_queries(name: str, q: Tensor, requests: int, q_len_per_req: int | None) -> None:
     rows, _, _ = check_tensor(name, q, ROW_DTYPES, 3)
     if rows != requests * check_integer("q_len_per_req", q_len_per_req):
-        raise ValueError(f"{name} has {rows} rows, but needs q_len_per_req, {q_len_per_req}, for each of {requests}")
+        need = f"q_len_per_req, {q_len_per_req}, for each of {requests}"
+        raise ValueError(f"{with_origin(name, q)} has {rows} rows, but needs {need}")
 
 
 def check_restated(name: str, value: object, actual: object, source: str) -> None:

@@ -16,6 +16,7 @@ from fi_attention.gqa.batch import Batch
 from fi_attention.mla import latent_attention
 from fi_attention.mla.dimensions import LATENT_SIZES, SIZES_BY_WIDTH, check_latent_sizes
 from fi_core import flashinfer_api, public
+from fi_core.callers import with_origin
 from fi_core.checks import FLOATS, FP8S, INDICES, check_integer, check_shape, check_tensor
 
 Sinks = Tensor | Sequence[Tensor] | None
@@ -77,7 +78,8 @@ def _attend(
     """`query`, of `shape`, and `out` have an axis for the requests unless they are ragged. `keys` may be slots."""
     batch, slots = (keys, None) if isinstance(keys, Batch) else (None, keys)
     if batch is not None and len(shape) == 4 and shape[0] != batch.requests:
-        raise ValueError(f"the query has shape {tuple(shape)}, but its table has {batch.requests} requests")
+        found = f"{with_origin('the query', query)} has shape {tuple(shape)}"
+        raise ValueError(f"{found}, but its table has {batch.requests} requests")
     *outer, width = shape
     out_shape = (*outer, SIZES_BY_WIDTH[width][0])
     rows = None if out is None else output_rows("out", out, out_shape)
