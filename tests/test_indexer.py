@@ -138,6 +138,7 @@ def test_queries_go_in_pieces_that_fit_the_scratch(kernel_device, monkeypatch):
     case = Case([100, 128], [4, 3])
     whole = case.select(kernel_device, 16)
     monkeypatch.setattr(launch, "_SCRATCH_WORDS", 3 * 131)
+    monkeypatch.setattr(launch, "_choose", launch._choose.__wrapped__)  # or its cache would keep the other size
     in_pieces = case.select(kernel_device, 16)
     assert torch.equal(in_pieces, whole)
     case.check(whole)

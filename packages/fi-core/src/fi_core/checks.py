@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fi_core.callers import with_origin
+from fi_core.memory import allocate
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -85,9 +86,7 @@ def check_or_allocate(
 ) -> Tensor:
     """Return the caller's output tensor, checked, or a new one on the device of `like`."""
     if value is None:
-        if like.dtype is dtype and like.shape == shape and like.is_contiguous():
-            return torch.empty_like(like)  # a microsecond quicker
-        return like.new_empty(size=shape, dtype=dtype)  # by keyword, torch parses a shape a microsecond sooner
+        return allocate(like, shape, dtype)
     if not (isinstance(value, Tensor) and value.dtype is dtype and value.shape == shape):
         check_shape(name, value, (dtype,), shape)
     return value

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,11 +14,10 @@ from fi_core import cudart, device_errors
 from fi_core.cards import CARDS, Card, card_of
 from fi_core.jit import builder, loader
 from fi_core.jit.spec import Spec, View
+from fi_core.memory import allocate
 from fi_core.observers import unobserved
 
 Grid = tuple[int, int, int]
-# What torch.compile's own code allocates with: the caching allocator, at half the cost of `new_empty`.
-_empty_on_current_device: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _CUTE_REMEDY = "For Hopper's fastest kernels, `pip install nvidia-cutlass-dsl` or add them to the bundle."
 
 
@@ -61,20 +59,13 @@ class Gpu:
 
     def scratch(self, like: torch.Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """An empty, contiguous tensor for one call, on the device of `like`."""
-        if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-            return _empty_on_current_device(shape, _contiguous_strides(shape), dtype)
-        return like.new_empty(shape, dtype=dtype)
+        return allocate(like, shape, dtype)
 
     error_record: Callable[[str], int] = staticmethod(device_errors.address_of)
 
     def _function(self, spec: Spec) -> Callable[..., int | None]:
         function = self._functions[spec.json] = loader.load(spec)
         return function
-
-
-@functools.lru_cache(4096)
-def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from fi_attention.kv_cache.layout import PagedCache, check_layout, checked_cache
 from fi_attention.rope import check_positive, rope_from_theta, rope_quantize, rope_quantize_append
 from fi_core import public
 from fi_core.checks import FLOATS, FP8S, INDICES, check_integer, check_or_allocate, check_shape, check_tensor
+from fi_core.memory import allocate
 
 _Llama = tuple[float, float, int]  # the low factor, the high factor and the old context length
 
@@ -164,8 +165,9 @@ def _rotate(
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
     tokens, _, size = q_shape = check_tensor("q", q, FLOATS, 3)
-    k_shape = tokens, check_tensor("k", k, FLOATS, 3)[1], size
-    check_shape("k", k, FLOATS, k_shape)
+    k_tokens, k_heads, k_size = k_shape = check_tensor("k", k, FLOATS, 3)
+    if k_tokens != tokens or k_size != size:
+        check_shape("k", k, FLOATS, (tokens, k_heads, size))
     if isinstance(where, tuple):
         indptr, positions = where
         (requests,) = check_tensor("offsets", positions, INDICES, 1)
@@ -178,18 +180,17 @@ def _rotate(
         raise ValueError(f"rotary_dim is {rotary_dim}, but must be an even 2 to the head size, {size}")
     check_positive("rope_scale", rope_scale)
     check_positive("rope_theta", rope_theta)
+    low, high, old_context_len = llama or (None, None, None)
     if llama:
-        low, high, old_context_len = llama
-        if not low <= high:
+        if not llama[0] <= llama[1]:
             raise ValueError(f"high_freq_factor is {high}, but must be at least low_freq_factor, {low}")
-        check_positive("old_context_len", old_context_len)
-    if in_place:
-        outs = q, k
-    else:
-        outs = check_or_allocate("q", None, q.dtype, q_shape, q), check_or_allocate("k", None, k.dtype, k_shape, k)
-    angles = rotary_dim, not interleave, rope_theta, rope_scale, *(llama or (None, None, None))
-    rope_from_theta(q, k, positions, indptr, *angles, *outs)
-    return outs
+        check_positive("old_context_len", llama[2])
+    q_out, k_out = (q, k) if in_place else (allocate(q, q_shape, q.dtype), allocate(k, k_shape, k.dtype))
+    rope_from_theta(
+        q, k, positions, indptr, rotary_dim, not interleave, rope_theta, rope_scale, low, high, old_context_len,
+        q_out, k_out,
+    )  # fmt: skip
+    return q_out, k_out
 
 
 @public
@@ -215,15 +216,14 @@ def rope_quantize_fp8(
 
     Queries are `[tokens, heads, size]`. So are keys, or `[tokens, size]` for MLA. The `nope` parts may both be None.
     """
-    q_nope, k_nope = _check_parts(q_rope, k_rope, q_nope, k_nope, cos_sin_cache, pos_ids)
+    parts, shapes = _checked_parts(q_rope, k_rope, q_nope, k_nope, cos_sin_cache, pos_ids)
     dtype = _fp8_dtype(quantize_dtype, q_rope_out, k_rope_out, q_nope_out, k_nope_out)
     outs = (
-        check_or_allocate("q_rope_out", q_rope_out, dtype, q_rope.shape, q_rope),
-        check_or_allocate("k_rope_out", k_rope_out, dtype, k_rope.shape, k_rope),
-        check_or_allocate("q_nope_out", q_nope_out, dtype, q_nope.shape, q_nope),
-        check_or_allocate("k_nope_out", k_nope_out, dtype, k_nope.shape, k_nope),
+        check_or_allocate("q_rope_out", q_rope_out, dtype, shapes[0], q_rope),
+        check_or_allocate("k_rope_out", k_rope_out, dtype, shapes[1], q_rope),
+        check_or_allocate("q_nope_out", q_nope_out, dtype, shapes[2], q_rope),
+        check_or_allocate("k_nope_out", k_nope_out, dtype, shapes[3], q_rope),
     )
-    parts = q_rope, k_rope, q_nope, k_nope
     rope_quantize(*parts, cos_sin_cache, pos_ids, is_neox, dtype, quant_scale_q, quant_scale_kv, *outs)
     return outs
 
@@ -281,48 +281,51 @@ def rope_quantize_fp8_append_paged_kv_cache(
     A cached key is its `rope` part, then its `nope` part, and `v` is scaled like the keys. For MLA, `v` is None and the
     cache is a pair of `[pages, page_size, size]` tensors, for `k_nope` and for `k_rope`.
     """
-    q_nope, k_nope = _check_parts(q_rope, k_rope, q_nope, k_nope, cos_sin_cache, pos_ids)
+    parts, shapes = _checked_parts(q_rope, k_rope, q_nope, k_nope, cos_sin_cache, pos_ids)
     dtype = _fp8_dtype(quantize_dtype, q_rope_out, q_nope_out)
-    caches = _caches(paged_kv_cache, kv_layout, dtype, k_rope, k_nope, v)
+    caches = _caches(paged_kv_cache, kv_layout, dtype, shapes[1], shapes[3][-1], v)
     if caches[0].shape[1] != page_size or page_size < 1:
         raise ValueError(
             f"page_size is {page_size}, but must be that of paged_kv_cache, {caches[0].shape[1]}, and not 0"
         )
     lookup = batch_indices, positions, kv_indices, kv_indptr
-    check_page_lookup(q_rope.shape[0], *lookup)
+    check_page_lookup(shapes[0][0], *lookup)
     outs = (
-        check_or_allocate("q_rope_out", q_rope_out, dtype, q_rope.shape, q_rope),
-        check_or_allocate("q_nope_out", q_nope_out, dtype, q_nope.shape, q_nope),
+        check_or_allocate("q_rope_out", q_rope_out, dtype, shapes[0], q_rope),
+        check_or_allocate("q_nope_out", q_nope_out, dtype, shapes[2], q_rope),
     )
-    inputs = q_rope, k_rope, q_nope, k_nope, v, cos_sin_cache, pos_ids
-    rope_quantize_append(*inputs, *lookup, is_neox, quant_scale_q, quant_scale_kv, *outs, *caches)
+    scales = quant_scale_q, quant_scale_kv
+    rope_quantize_append(*parts, v, cos_sin_cache, pos_ids, *lookup, is_neox, *scales, *outs, *caches)
     return outs
 
 
-def _check_parts(
+def _checked_parts(
     q_rope: Tensor, k_rope: Tensor, q_nope: Tensor | None, k_nope: Tensor | None, cos_sin_cache: Tensor, pos_ids: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Returns the `nope` parts. Absent ones have no features."""
-    tokens, heads, size = check_tensor("q_rope", q_rope, FLOATS, 3)
-    k_rows = tokens, *tuple(check_tensor("k_rope", k_rope, FLOATS, 2, 3))[1:-1]
-    check_shape("k_rope", k_rope, FLOATS, (*k_rows, size))
+) -> tuple[tuple[Tensor, ...], tuple[tuple[int, ...], ...]]:
+    """The four parts, and their shapes. Absent ones have no features."""
+    tokens, heads, size = q_shape = check_tensor("q_rope", q_rope, FLOATS, 3)
+    k_tokens, *k_heads, k_size = k_shape = check_tensor("k_rope", k_rope, FLOATS, 2, 3)
+    if k_tokens != tokens or k_size != size:
+        check_shape("k_rope", k_rope, FLOATS, (tokens, *k_heads, size))
     check_shape("pos_ids", pos_ids, INDICES, (tokens,))
     _, columns = check_tensor("cos_sin_cache", cos_sin_cache, FLOATS, 2)
     if size % 2 or size == 0:
-        raise ValueError(f"q_rope has shape {tuple(q_rope.shape)}, but its last size must be even and not 0")
+        raise ValueError(f"q_rope has shape {tuple(q_shape)}, but its last size must be even and not 0")
     if columns != size:
         raise ValueError(f"cos_sin_cache has {columns} columns, but needs q_rope's {size}")
-    q_nope = q_rope.new_empty(tokens, heads, 0) if q_nope is None else q_nope
-    k_nope = k_rope.new_empty(*k_rows, 0) if k_nope is None else k_nope
-    _, _, nope_size = check_tensor("q_nope", q_nope, FLOATS, 3)
-    check_shape("q_nope", q_nope, FLOATS, (tokens, heads, nope_size))
-    check_shape("k_nope", k_nope, FLOATS, (*k_rows, nope_size))
-    return q_nope, k_nope
+    q_nope = allocate(q_rope, (tokens, heads, 0), q_rope.dtype) if q_nope is None else q_nope
+    k_nope = allocate(k_rope, (tokens, *k_heads, 0), k_rope.dtype) if k_nope is None else k_nope
+    found = check_tensor("q_nope", q_nope, FLOATS, 3)
+    q_nope_shape, k_nope_shape = (tokens, heads, found[2]), (tokens, *k_heads, found[2])
+    if found != q_nope_shape:
+        check_shape("q_nope", q_nope, FLOATS, q_nope_shape)
+    check_shape("k_nope", k_nope, FLOATS, k_nope_shape)
+    return (q_rope, k_rope, q_nope, k_nope), (q_shape, k_shape, q_nope_shape, k_nope_shape)
 
 
 def _fp8_dtype(dtype: torch.dtype | None, *outs: Tensor | None) -> torch.dtype:
     for out in outs:
-        if dtype is None and isinstance(out, Tensor):
+        if dtype is None and out is not None and isinstance(out, Tensor):
             dtype = out.dtype
     if dtype is not None and dtype not in FP8S:
         raise ValueError(f"quantize_dtype, or else the outputs' dtype, is {dtype}, but must be {FP8S[0]} or {FP8S[1]}")
@@ -330,17 +333,22 @@ def _fp8_dtype(dtype: torch.dtype | None, *outs: Tensor | None) -> torch.dtype:
 
 
 def _caches(
-    paged_kv_cache: PagedCache, kv_layout: str, dtype: torch.dtype, k_rope: Tensor, k_nope: Tensor, v: Tensor | None
+    paged_kv_cache: PagedCache,
+    kv_layout: str,
+    dtype: torch.dtype,
+    k_rope_shape: tuple[int, ...],
+    nope_size: int,
+    v: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    rope_size, nope_size = k_rope.shape[-1], k_nope.shape[-1]
-    if k_rope.ndim == 3:
+    tokens, *k_heads, rope_size = k_rope_shape
+    if k_heads:
         k_cache, v_cache, heads, k_size, v_size = checked_cache(paged_kv_cache, kv_layout, (dtype,))
-        if (heads, k_size) != (k_rope.shape[1], rope_size + nope_size):
+        if heads != k_heads[0] or k_size != rope_size + nope_size:
             raise ValueError(
                 f"paged_kv_cache has {heads} key heads of size {k_size}, "
-                f"but k_rope and k_nope need {k_rope.shape[1]} of size {rope_size + nope_size}"
+                f"but k_rope and k_nope need {k_heads[0]} of size {rope_size + nope_size}"
             )
-        check_shape("v", v, FLOATS, (k_rope.shape[0], heads, v_size))
+        check_shape("v", v, FLOATS, (tokens, heads, v_size))
         return k_cache, v_cache
 
     check_layout(kv_layout)  # with one head, both are the same
@@ -349,7 +357,8 @@ def _caches(
     if not isinstance(paged_kv_cache, (tuple, list)) or len(paged_kv_cache) != 2:
         raise TypeError(f"paged_kv_cache is a {type(paged_kv_cache).__name__}, but MLA needs a (ckv, kpe) pair")
     ckv, kpe = paged_kv_cache
-    pages, page_size, _ = check_tensor("paged_kv_cache's ckv", ckv, (dtype,), 3)
-    check_shape("paged_kv_cache's ckv", ckv, (dtype,), (pages, page_size, nope_size))
+    pages, page_size, latent = check_tensor("paged_kv_cache's ckv", ckv, (dtype,), 3)
+    if latent != nope_size:
+        check_shape("paged_kv_cache's ckv", ckv, (dtype,), (pages, page_size, nope_size))
     check_shape("paged_kv_cache's kpe", kpe, (dtype,), (pages, page_size, rope_size))
     return ckv, kpe

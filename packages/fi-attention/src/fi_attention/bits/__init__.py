@@ -6,6 +6,7 @@ from torch import Tensor
 from fi_attention.bits import launch, reference
 from fi_core import Operator, check_errors, flashinfer_api, public
 from fi_core.checks import INDICES, check_tensor
+from fi_core.memory import allocate
 
 _ELEMENTS = (torch.bool, torch.uint8, torch.int8, torch.int16, *INDICES)
 _packbits = Operator("packbits", reference=reference.packbits, launcher=launch.packbits, writes=["out"])
@@ -18,7 +19,7 @@ _pack_segments = Operator(
 def packbits(x: Tensor, bitorder: str = "big") -> Tensor:
     """Return NumPy's `packbits` of a bool or integer tensor: flattened, with a set bit for each nonzero element."""
     x = _as_flags(x)
-    out = x.new_empty((len(x) + 7) // 8, dtype=torch.uint8)
+    out = allocate(x, ((x.numel() + 7) // 8,), torch.uint8)
     _packbits(x, _is_little(bitorder), out)
     return out
 
@@ -31,13 +32,13 @@ def pack_segments(x: Tensor, indptr: Tensor, bitorder: str = "big", out: Tensor 
     that leaves `x` or `out` is a bad index: it and all later ones are skipped, and start at byte -1.
     """
     x, segments = _as_flags(x), _count_segments(indptr)
-    most = (len(x) + 7 * segments) // 8
+    most = (x.numel() + 7 * segments) // 8
     if out is None:
-        out = used = x.new_empty(most, dtype=torch.uint8)
+        out = used = allocate(x, (most,), torch.uint8)
     else:
         check_tensor("out", out, (torch.uint8,), 1)
         used = out[:most]
-    byte_indptr = indptr.new_empty(segments + 1)
+    byte_indptr = allocate(indptr, (segments + 1,), indptr.dtype)
     _pack_segments(x, indptr, _is_little(bitorder), used, byte_indptr)
     return out, byte_indptr
 
@@ -58,8 +59,9 @@ def segment_packbits(x: Tensor, indptr: Tensor, bitorder: str = "big") -> tuple[
 
 
 def _as_flags(x: Tensor) -> Tensor:
-    check_tensor("x", x, _ELEMENTS)
-    return (x if x.dtype in (torch.bool, torch.uint8) else x != 0).reshape(-1)
+    shape = check_tensor("x", x, _ELEMENTS)
+    flags = x if x.dtype in (torch.bool, torch.uint8) else x != 0
+    return flags if len(shape) == 1 else flags.reshape(-1)
 
 
 def _count_segments(indptr: Tensor) -> int:

@@ -81,4 +81,4 @@ def _checked_cache(cache: Tensor, size: int, name: str, rows: Tensor) -> Tensor:
     strides = cache.stride()
     if strides[-1] != 1 or (shape[1] > 1 and strides[1] != width):
         raise ValueError(f"cache has strides {strides}, but each of its pages must be contiguous")
-    return cache if len(shape) == 4 else cache[:, :, None]
+    return cache if len(shape) == 4 else cache.unsqueeze(2)

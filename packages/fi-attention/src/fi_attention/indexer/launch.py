@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_attention.indexer.reference import MAX_KV_LEN, SCALE_BYTES
-from fi_core import Gpu, Spec, view
+from fi_core import Card, Gpu, Spec, view
 from fi_core.checks import MAX_COUNT, check_size
 from fi_core.jit.spec import Argument
 from fi_core.ops import top_k_page_table_transform
@@ -39,18 +39,10 @@ def _cache_view(page_size: int, size: int) -> Argument:
     return view(torch.uint8, None, page_bytes)
 
 
-@functools.lru_cache(4096)
+@functools.cache
 def _score_spec(
-    arch: int,
-    heads: int,
-    size: int,
-    pages: int,
-    page_size: int,
-    shares_keys: bool,
-    table_rank: int,
-    *dtypes: torch.dtype | None,
+    arch: int, heads: int, size: int, page_size: int, shares_keys: bool, table_rank: int, *dtypes: torch.dtype | None
 ) -> Spec:
-    check_size("cache", pages * page_size, "slots", MAX_COUNT)  # the result is int32
     q_indptr, kv_indptr, page_ids, last_page_len, kv_lens = dtypes
     padded_heads = max(next_power_of_2(heads), 16)
     arguments = dict(
@@ -71,6 +63,27 @@ def _score_spec(
     return Spec(f"{_KERNELS}.score:score_keys", arch, {**arguments, "errors": "int64", **counts}, constants)
 
 
+@functools.lru_cache(4096)
+def _choose(
+    card: Card,
+    q_shape: torch.Size,
+    cache_shape: torch.Size,
+    table_shape: torch.Size,
+    requests: int,
+    max_kv_len: int | None,
+    *dtypes: torch.dtype | None,
+) -> tuple[Spec, int, int, int, int]:
+    """The kernel, a request's most keys, the columns and rows of the scores, and the blocks that share a row."""
+    (tokens, heads, size), (pages, page_size, _, _) = q_shape, cache_shape
+    check_size("cache", pages * page_size, "slots", MAX_COUNT)  # the result is int32
+    spec = _score_spec(card.arch, heads, size, page_size, tokens > requests, len(table_shape), *dtypes)
+    longest = min(table_shape[-1] * page_size, MAX_KV_LEN if max_kv_len is None else max_kv_len)
+    width = max(ceil_div(longest, _TILE_KEYS), 1) * _TILE_KEYS
+    step = ceil_div(tokens, ceil_div(tokens, _SCRATCH_WORDS // (width + _ROW_WORDS)))
+    shares = min(ceil_div(width, _LEAST_SHARE), ceil_div(_BLOCKS_PER_SM * card.sm_count, step))
+    return spec, longest, width, step, shares
+
+
 def select_slots(
     gpu: Gpu,
     q: Tensor,
@@ -85,19 +98,16 @@ def select_slots(
     max_kv_len: int | None,
     out: Tensor,
 ) -> None:
-    (tokens, heads, size), (page_count, page_size, _, _), pages = q.shape, cache.shape, _page_bytes(cache)
-    requests = page_ids.shape[0] if kv_indptr is None else kv_indptr.shape[0] - 1
+    q_shape, cache_shape, table_shape, pages = q.shape, cache.shape, page_ids.shape, _page_bytes(cache)
+    tokens, requests = q_shape[0], table_shape[0] if kv_indptr is None else kv_indptr.numel() - 1
     if out.device != q.device:  # the selection would find it only after the scoring
         raise ValueError("out is on another device")
     if not (requests and tokens and top_k):
         return gpu.run_torch(_pad, out)
     tables = q_indptr, kv_indptr, page_ids, last_page_len, kv_lens
     dtypes = [None if table is None else table.dtype for table in tables]
-    spec = _score_spec(gpu.card.arch, heads, size, page_count, page_size, tokens > requests, page_ids.ndim, *dtypes)
-    longest = min(page_ids.shape[-1] * page_size, MAX_KV_LEN if max_kv_len is None else max_kv_len)
-    width = max(ceil_div(longest, _TILE_KEYS), 1) * _TILE_KEYS
-    step = ceil_div(tokens, ceil_div(tokens, _SCRATCH_WORDS // (width + _ROW_WORDS)))
-    shares = min(ceil_div(width, _LEAST_SHARE), ceil_div(_BLOCKS_PER_SM * gpu.card.sm_count, step))
+    shapes = q_shape, cache_shape, table_shape
+    spec, longest, width, step, shares = _choose(gpu.card, *shapes, requests, max_kv_len, *dtypes)
     scores, rows = gpu.scratch(q, step, width), gpu.scratch(q, step, _ROW_WORDS, dtype=out.dtype)
     table, errors = page_ids if kv_indptr is None else page_ids[None], gpu.error_record("select_slots")
 
@@ -108,7 +118,7 @@ def select_slots(
         gpu.launch(spec, grid, q, pages, weights, *tables, scores, rows, errors, requests, first, longest, top_k)
         lengths, table_rows, table_starts = rows.unbind(1)
         top_k_page_table_transform(
-            scores, table, lengths, top_k, table_rows, page_table_row_starts=table_starts, page_size=page_size,
+            scores, table, lengths, top_k, table_rows, page_table_row_starts=table_starts, page_size=cache_shape[1],
             out=out if step == tokens else out[first : first + count],
         )  # fmt: skip
 

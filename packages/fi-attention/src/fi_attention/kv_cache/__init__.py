@@ -6,6 +6,7 @@ from fi_attention.kv_cache import launch, reference
 from fi_attention.kv_cache.layout import PagedCache, checked_cache
 from fi_core import Operator, flashinfer_api, public
 from fi_core.checks import FLOATS, INDICES, check_integer, check_or_allocate, check_shape, check_tensor
+from fi_core.memory import allocate
 
 _CACHE_DTYPES = (*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8)
 _append = Operator(
@@ -74,8 +75,9 @@ def append_paged_mla_kv_cache(
     """
     pages, page_size, latent = check_tensor("ckv_cache", ckv_cache, _CACHE_DTYPES, 3)
     dtypes = (ckv_cache.dtype,)
-    rope = check_tensor("kpe_cache", kpe_cache, dtypes, 3)[2]
-    check_shape("kpe_cache", kpe_cache, dtypes, (pages, page_size, rope))
+    kpe_pages, kpe_page_size, rope = check_tensor("kpe_cache", kpe_cache, dtypes, 3)
+    if kpe_pages != pages or kpe_page_size != page_size:
+        check_shape("kpe_cache", kpe_cache, dtypes, (pages, page_size, rope))
     if page_size == 0:
         raise ValueError("ckv_cache has page size 0, but needs at least 1")
     (tokens,) = check_tensor("batch_indices", batch_indices, INDICES, 1)
@@ -156,6 +158,6 @@ def _check_indptr(name: str, indptr: torch.Tensor, lengths_name: str, lengths: t
 
 def _index_output(name: str, given: torch.Tensor | None, count: int, like: torch.Tensor) -> torch.Tensor:
     if given is None:
-        return like.new_empty(count, dtype=torch.int32)
+        return allocate(like, (count,), torch.int32)
     check_shape(name, given, INDICES, (count,))
     return given

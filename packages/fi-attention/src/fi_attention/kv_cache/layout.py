@@ -57,8 +57,9 @@ def checked_cache(
     """`split_cache` for a write. Also returns the number of heads, and the sizes of a key and of a value."""
     k_cache, v_cache = split_cache(paged_kv_cache, kv_layout)
     pages, page_size, heads, k_size = check_tensor("paged_kv_cache", k_cache, dtypes)
-    v_size = v_cache.shape[3]
-    check_shape("paged_kv_cache's v, as NHD,", v_cache, (k_cache.dtype,), (pages, page_size, heads, v_size))
+    v_pages, v_page_size, v_heads, v_size = v_cache.shape
+    if v_pages != pages or v_page_size != page_size or v_heads != heads or v_cache.dtype is not k_cache.dtype:
+        check_shape("paged_kv_cache's v, as NHD,", v_cache, (k_cache.dtype,), (pages, page_size, heads, v_size))
     if page_size == 0:
         raise ValueError("paged_kv_cache has page size 0, but needs at least 1")
     return k_cache, v_cache, heads, k_size, v_size

@@ -6,6 +6,7 @@ from torch import Tensor
 from fi_attention.merge import launch, reference
 from fi_core import Operator, public
 from fi_core.checks import FLOATS, check_shape, check_tensor
+from fi_core.memory import allocate
 
 _LSE = (torch.float32,)
 _merge_state = Operator(
@@ -29,7 +30,7 @@ def merge_state(v_a: Tensor, s_a: Tensor, v_b: Tensor, s_b: Tensor) -> tuple[Ten
     A row whose LSE is `-inf` adds nothing, whatever its output holds.
     """
     shape, rows = _check_pair(("v_a", "s_a", "v_b", "s_b"), v_a, s_a, v_b, s_b)
-    v, s = v_a.new_empty(shape), s_a.new_empty(rows)
+    v, s = allocate(v_a, shape, v_a.dtype), allocate(v_a, rows, torch.float32)
     _merge_state(v_a, s_a, v_b, s_b, v, s)
     return v, s
 
@@ -48,7 +49,7 @@ def merge_states(v: Tensor, s: Tensor) -> tuple[Tensor, Tensor]:
     """Return the merge of each token's states: `v` is `[tokens, states, heads, size]`, and `s` lacks the last axis."""
     tokens, states, heads, size = check_tensor("v", v, FLOATS, 4)
     check_shape("s", s, _LSE, (tokens, states, heads))
-    v_out, s_out = v.new_empty((tokens, heads, size)), s.new_empty((tokens, heads))
+    v_out, s_out = allocate(v, (tokens, heads, size), v.dtype), allocate(v, (tokens, heads), torch.float32)
     _merge_states(v, s, v_out, s_out)
     return v_out, s_out
 

@@ -8,6 +8,7 @@ from fi_attention.kv_cache.layout import PagedCache, checked_cache
 from fi_attention.rope import launch, reference
 from fi_core import Operator, public
 from fi_core.checks import FLOATS, FP8S, INDICES, check_or_allocate, check_shape, check_tensor
+from fi_core.memory import allocate
 
 _rope = Operator("rope", reference=reference.rope, launcher=launch.rope, writes=["query_out", "key_out"])
 _rope_and_cache = Operator(
@@ -65,8 +66,9 @@ def rope_and_cache(
     `out` may be `q`. If given, `k_out` gets the rotated keys too, unscaled, and may be `k`.
     """
     k_cache, v_cache, heads, size, v_size = checked_cache(paged_kv_cache, kv_layout, _CACHE_DTYPES)
-    tokens, q_heads, _ = check_tensor("q", q, FLOATS, 3)
-    check_shape("q", q, FLOATS, (tokens, q_heads, size))
+    tokens, q_heads, q_size = check_tensor("q", q, FLOATS, 3)
+    if q_size != size:
+        check_shape("q", q, FLOATS, (tokens, q_heads, size))
     check_shape("k", k, FLOATS, (tokens, heads, size))
     check_shape("v", v, FLOATS, (tokens, heads, v_size))
     check_shape("positions", positions, INDICES, (tokens,))
@@ -101,7 +103,7 @@ def apply_rope_with_cos_sin_cache(
     of a head rotate, in pairs `(i, i + R / 2)` if `is_neox`, else `(2 * i, 2 * i + 1)`.
     """
     _check(positions, query, key, head_size, cos_sin_cache)
-    query_out, key_out = query.new_empty(query.shape), key.new_empty(key.shape)
+    query_out, key_out = allocate(query, query.shape, query.dtype), allocate(key, key.shape, key.dtype)
     _rope(query, key, positions, cos_sin_cache, head_size, is_neox, query_out, key_out)
     return query_out, key_out
 

@@ -3,8 +3,35 @@
 import torch
 from torch import Tensor
 
-from fi_attention.rope.specs import frequencies, run
+from fi_attention.rope.specs import Form, frequencies
 from fi_core import Gpu
+
+_PARTS, _PAGE_LOOKUP = "query key query_nope key_nope table", "batch_indices cache_positions kv_indices kv_indptr"
+_ROPE = Form("rope", "query key table", "positions query_out key_out")
+_FROM_THETA = Form("rope_from_theta", "query key", "positions indptr query_out key_out", "ratio base gain slope bias")
+_QUANTIZE = Form(
+    "rope_quantize",
+    _PARTS,
+    "positions query_out key_out query_nope_out key_nope_out",
+    "query_scale key_scale",
+    positions="pos_ids",
+)
+_APPEND, _APPEND_LATENT = (
+    Form(
+        "rope_quantize_append",
+        f"{_PARTS} key_nope_cache key_cache {values}",
+        f"positions {_PAGE_LOOKUP} query_out query_nope_out",
+        "query_scale key_scale value_scale",
+        positions="pos_ids",
+    )
+    for values in ("value value_cache", "")
+)
+_AND_CACHE = Form(
+    "rope_and_cache",
+    "query key value table key_cache value_cache",
+    "positions slots query_weight key_weight query_out key_out",
+    "key_scale value_scale eps weight_offset",
+)
 
 
 def rope(
@@ -18,8 +45,7 @@ def rope(
     query_out: Tensor,
     key_out: Tensor,
 ) -> None:
-    tensors = dict(query=query, key=key, query_out=query_out, key_out=key_out, table=cos_sin_cache, positions=positions)
-    run(gpu, "rope", is_neox, head_size, cos_sin_cache.shape[1], tensors, {})
+    _ROPE.launch(gpu, is_neox, (query, key, cos_sin_cache), (positions, query_out, key_out), size=head_size)
 
 
 def rope_from_theta(
@@ -38,9 +64,8 @@ def rope_from_theta(
     q_out: Tensor,
     k_out: Tensor,
 ) -> None:
-    tensors = dict(query=q, key=k, query_out=q_out, key_out=k_out, positions=positions, indptr=indptr)
     numbers = frequencies(rotary_size, theta, scale, low_freq_factor, high_freq_factor, old_context_len)
-    run(gpu, "rope_from_theta", is_neox, q.shape[2], rotary_size, tensors, numbers)
+    _FROM_THETA.launch(gpu, is_neox, (q, k), (positions, indptr, q_out, k_out), numbers, rotary=rotary_size)
 
 
 def rope_quantize(
@@ -60,20 +85,8 @@ def rope_quantize(
     q_nope_out: Tensor,
     k_nope_out: Tensor,
 ) -> None:
-    tensors = dict(
-        query=q_rope,
-        key=k_rope,
-        query_nope=q_nope,
-        key_nope=k_nope,
-        query_out=q_rope_out,
-        key_out=k_rope_out,
-        query_nope_out=q_nope_out,
-        key_nope_out=k_nope_out,
-        table=cos_sin_cache,
-        positions=pos_ids,
-    )
-    size = cos_sin_cache.shape[1]
-    run(gpu, "rope_quantize", is_neox, size, size, tensors, dict(query_scale=q_scale, key_scale=kv_scale), "pos_ids")
+    others = pos_ids, q_rope_out, k_rope_out, q_nope_out, k_nope_out
+    _QUANTIZE.launch(gpu, is_neox, (q_rope, k_rope, q_nope, k_nope, cos_sin_cache), others, (q_scale, kv_scale))
 
 
 def rope_quantize_append(
@@ -98,26 +111,10 @@ def rope_quantize_append(
     v_cache: Tensor,
 ) -> None:
     """With no `v`, this is MLA: `k_cache` takes `k_nope`, and `v_cache` takes `k_rope`."""
-    tensors = dict(
-        query=q_rope,
-        key=k_rope,
-        query_nope=q_nope,
-        key_nope=k_nope,
-        value=v,
-        query_out=q_rope_out,
-        query_nope_out=q_nope_out,
-        key_cache=v_cache if v is None else k_cache,
-        key_nope_cache=k_cache,
-        value_cache=None if v is None else v_cache,
-        table=cos_sin_cache,
-        positions=pos_ids,
-        batch_indices=batch_indices,
-        cache_positions=positions,
-        kv_indices=kv_indices,
-        kv_indptr=kv_indptr,
-    )
-    size, scales = cos_sin_cache.shape[1], dict(query_scale=q_scale, key_scale=kv_scale, value_scale=kv_scale)
-    run(gpu, "rope_quantize_append", is_neox, size, size, tensors, scales, "pos_ids")
+    form, written = (_APPEND_LATENT, (v_cache,)) if v is None else (_APPEND, (k_cache, v, v_cache))
+    rows = q_rope, k_rope, q_nope, k_nope, cos_sin_cache, k_cache, *written
+    others = pos_ids, batch_indices, positions, kv_indices, kv_indptr, q_rope_out, q_nope_out
+    form.launch(gpu, is_neox, rows, others, (q_scale, kv_scale, kv_scale))
 
 
 def rope_and_cache(
@@ -140,19 +137,5 @@ def rope_and_cache(
     k_cache: Tensor,
     v_cache: Tensor,
 ) -> None:
-    tensors = dict(
-        query=q,
-        key=k,
-        value=v,
-        query_out=out,
-        key_out=k_out,
-        key_cache=k_cache,
-        value_cache=v_cache,
-        table=cos_sin_cache,
-        query_weight=q_norm,
-        key_weight=k_norm,
-        positions=positions,
-        slots=slots,
-    )
-    numbers = dict(key_scale=1 / k_scale, value_scale=1 / v_scale, eps=eps, weight_offset=weight_offset)
-    run(gpu, "rope_and_cache", is_neox, q.shape[2], cos_sin_cache.shape[1], tensors, numbers)
+    rows, others = (q, k, v, cos_sin_cache, k_cache, v_cache), (positions, slots, q_norm, k_norm, out, k_out)
+    _AND_CACHE.launch(gpu, is_neox, rows, others, (1 / k_scale, 1 / v_scale, eps, weight_offset))

@@ -3,8 +3,8 @@
 import functools
 import math
 import struct
-from collections.abc import Callable, Mapping
-from operator import itemgetter
+from collections.abc import Callable
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -30,22 +30,22 @@ _WEIGHTS = "query_weight", "key_weight"
 _INDICES = "positions", "indptr", "slots", "batch_indices", "cache_positions", "kv_indices", "kv_indptr"
 _FLOATS = "query_scale", "key_scale", "value_scale", "eps", "weight_offset"
 _FREQUENCIES = "ratio", "base", "gain", "slope", "bias"
-_ARGUMENTS = *_ROWS, *_WEIGHTS, *_INDICES, *_FLOATS, *_FREQUENCIES
+_ARGUMENTS = *_ROWS, *_WEIGHTS, *_INDICES, *_FLOATS, *_FREQUENCIES, "errors"
 
-_Kinds = tuple[tuple[torch.dtype, tuple[int, ...]] | None, ...]  # each tensor's dtype and shape
-_Settings = tuple[int, bool, int, int, str]  # the architecture, `is_neox`, `size`, `rotary` and `positions_name`
+_Given = tuple[tuple[str, tuple[torch.dtype, tuple[int, ...]]], ...]  # each tensor's name, dtype and row's shape
+_dtype_and_shape = attrgetter("dtype", "shape")
 
 
 @functools.lru_cache(256)
 def frequencies(
     rotary: int, theta: float, scale: float, low: float | None, high: float | None, old_context: int | None
-) -> dict[str, int]:
+) -> tuple[int, ...]:
     """The kernel's `Frequencies`. The last three arguments are Llama 3.1's."""
     values = [theta ** (-2 / rotary), 1 / scale / math.tau]
     if low is not None and high is not None and old_context is not None:
         width = max(high - low, 1e-9)
         values += [(1 - 1 / scale) / math.tau, old_context / math.tau / width, -low / width]
-    return {name: struct.unpack("q", struct.pack("d", x))[0] for name, x in zip(_FREQUENCIES, values, strict=False)}
+    return struct.unpack(f"{len(values)}q", struct.pack(f"{len(values)}d", *values))
 
 
 def _tile_rows(width: int) -> int:
@@ -54,11 +54,10 @@ def _tile_rows(width: int) -> int:
 
 @functools.cache
 def _choose(
-    settings: _Settings, names: tuple[str, ...], kinds: _Kinds, numbers: tuple[str, ...]
+    arch: int, is_neox: bool, size: int, rotary: int, positions_name: str, tensors: _Given, numbers: tuple[str, ...]
 ) -> tuple[Spec, list[tuple[int, int]]]:
-    """The kernel, and each input's heads and rows in a tile. These shapes lack their first axis."""
-    arch, is_neox, size, rotary, positions_name = settings
-    given = {name: kind for name, kind in zip(names, kinds, strict=True) if kind}
+    """The kernel, and each input's heads and rows in a tile."""
+    given = dict(tensors)
     arguments: dict[str, Argument] = dict.fromkeys(_ARGUMENTS)
     for name, (dtype, row) in given.items():
         arguments[name] = view(dtype, size) if name in _WEIGHTS else view(dtype, None, *row, aligned=name in _ROWS)
@@ -97,34 +96,49 @@ def _choose(
         GROUP_TOKENS=group,
         GROUP_TILES=max(sum(group * heads // tile_rows for heads, tile_rows in streams), 1),
     )
-    kernel = "fi_attention.rope.kernels.rope:rope"
-    return Spec(kernel, arch, {**arguments, "errors": "int64"}, constants, _OPTIONS), streams
+    return Spec("fi_attention.rope.kernels.rope:rope", arch, arguments, constants, _OPTIONS), streams
 
 
-@functools.lru_cache(4096)  # by shape, which spares a call even the grid's arithmetic
-def _prepare(
-    settings: _Settings, names: tuple[str, ...], kinds: _Kinds, numbers: tuple[str, ...]
-) -> tuple[Spec, Grid, Callable[..., tuple[Any, ...]]]:
-    """The kernel, its grid, and what puts `(None, *tensors, *numbers)` in the kernel's order. The query is first."""
-    spec, streams = _choose(settings, names, tuple(kind and (kind[0], kind[1][1:]) for kind in kinds), numbers)
-    tokens = kinds[0][1][0] if kinds[0] else 0
-    places = {name: place for place, name in enumerate(names + numbers, 1)}
-    tiles = sum(ceil_div(tokens * heads, rows) for heads, rows in streams)
-    return spec, (tiles, 1, 1), itemgetter(*(places.get(name, 0) for name in _ARGUMENTS))
+class Form:
+    """What an operator gives the kernel, by the kernel's names.
 
+    Only the shapes of `rows` are read, of which the query is the first. `others` are vectors, or outputs shaped like
+    their inputs, and may be None. The last `numbers` may be left out.
+    """
 
-def run(
-    gpu: Gpu,
-    operator: str,
-    is_neox: bool,
-    size: int,
-    rotary: int,
-    tensors: Mapping[str, Tensor | None],
-    numbers: Mapping[str, float],
-    positions_name: str = "positions",
-) -> None:
-    """Launch on the `tensors` and `numbers` that the kernel has by those names. Of a head's `size`, `rotary` turn."""
-    kinds = tuple([None if x is None else (x.dtype, x.shape) for x in tensors.values()])
-    settings = gpu.card.arch, is_neox, size, rotary, positions_name
-    spec, grid, in_order = _prepare(settings, tuple(tensors), kinds, tuple(numbers))
-    gpu.launch(spec, grid, *in_order((None, *tensors.values(), *numbers.values())), gpu.error_record(operator))
+    def __init__(self, operator: str, rows: str, others: str, numbers: str = "", positions: str = "positions") -> None:
+        self._operator, self._positions_name = operator, positions
+        self._rows, self._others, self._numbers = rows.split(), others.split(), numbers.split()
+        self._prepared = functools.lru_cache(4096)(self._prepare)  # by shape, which spares even the grid's arithmetic
+
+    def launch(
+        self,
+        gpu: Gpu,
+        is_neox: bool,
+        rows: tuple[Tensor, ...],
+        others: tuple[Tensor | None, ...],
+        numbers: tuple[float, ...] = (),
+        size: int | None = None,
+        rotary: int | None = None,
+    ) -> None:
+        """Of a head's `size` features, `rotary` turn. They default to the last sizes of the query and of the table."""
+        dtypes = [x if x is None else x.dtype for x in others]
+        spec, grid, in_order = self._prepared(
+            gpu.card.arch, is_neox, size, rotary, len(numbers), *map(_dtype_and_shape, rows), *dtypes
+        )
+        gpu.launch(spec, grid, *in_order((None, gpu.error_record(self._operator), *rows, *others, *numbers)))
+
+    def _prepare(
+        self, arch: int, is_neox: bool, size: int | None, rotary: int | None, count: int, *kinds: Any
+    ) -> tuple[Spec, Grid, Callable[..., tuple[Any, ...]]]:
+        """The kernel, its grid, and what puts `(None, errors, *rows, *others, *numbers)` in the kernel's order."""
+        given = {name: (dtype, shape[1:]) for name, (dtype, shape) in zip(self._rows, kinds, strict=False)}
+        for name, dtype in zip(self._others, kinds[len(self._rows) :], strict=True):
+            if dtype is not None:
+                given[name] = dtype, given[name.removesuffix("_out")][1] if name in _OUTS else ()
+        query_shape, numbers = kinds[0][1], self._numbers[:count]
+        sizes = size or query_shape[-1], rotary or given["table"][1][0]
+        spec, streams = _choose(arch, is_neox, *sizes, self._positions_name, tuple(given.items()), ("errors", *numbers))
+        places = {name: place for place, name in enumerate(["errors", *self._rows, *self._others, *numbers], 1)}
+        tiles = sum(ceil_div(query_shape[0] * heads, rows) for heads, rows in streams)
+        return spec, (tiles, 1, 1), itemgetter(*(places.get(name, 0) for name in _ARGUMENTS))

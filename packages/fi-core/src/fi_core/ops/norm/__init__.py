@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fi_core.api import public
 from fi_core.checks import FLOATS, check_or_allocate, check_shape, check_tensor
+from fi_core.memory import allocate
 from fi_core.ops.norm.operators import check_inputs, check_inputs_with_residual, norm
 from fi_core.ops.norm.operators import fused_add_rmsnorm as _fused_add_rmsnorm
 from fi_core.ops.norm.operators import rmsnorm as _rmsnorm
@@ -79,6 +80,6 @@ def layernorm(input: Tensor, gemma: Tensor, beta: Tensor, eps: float = 1e-6) -> 
     """Return LayerNorm over the last axis, with the weight `gemma` and the bias `beta`."""
     shape = check_inputs(input, gemma, "gemma")
     check_shape("beta", beta, FLOATS, (shape[-1],))
-    out = check_or_allocate("out", None, input.dtype, shape, input)
+    out = allocate(input, shape, input.dtype)
     norm(input, None, gemma, eps, out, kind="layer", bias=beta)
     return out

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fi_core.checks import check_or_allocate, check_shape, check_tensor
 from fi_core.formats import tiled_shape
+from fi_core.memory import allocate
 from fi_core.sizes import ceil_div, round_up
 
 FP4S = (torch.float4_e2m1fn_x2, torch.uint8)
@@ -34,7 +35,7 @@ def fp4_data(name: str, data: Tensor | None, input: Tensor, block_size: int) -> 
     if width % block_size:
         raise ValueError(f"input has rows of {width} elements, but FP4 blocks need a multiple of {block_size}")
     if data is None:
-        codes = input.new_empty((*rows, width // 2), dtype=torch.uint8)
+        codes = allocate(input, (*rows, width // 2), torch.uint8)
         return codes.view(torch.float4_e2m1fn_x2), codes
     check_shape(name, data, FP4S, (*rows, width // 2))
     return data, data.view(torch.uint8)
@@ -48,7 +49,7 @@ def fp4_scales(
     dtypes, columns = _SCALE_DTYPES[format], width // block_size
     shape = tiled_shape(math.prod(rows), columns, "128x4") if is_tiled else (*rows, columns)
     if block_scale is None:
-        codes = input.new_empty(shape, dtype=torch.uint8)
+        codes = allocate(input, shape, torch.uint8)
         return (codes.flatten() if is_tiled else codes).view(dtypes[0]), codes
     if not is_tiled:
         check_shape("block_scale", block_scale, dtypes, shape)

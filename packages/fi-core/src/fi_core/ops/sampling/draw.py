@@ -4,6 +4,7 @@ import torch
 from torch import Generator, Tensor
 
 from fi_core.checks import FLOATS, INDICES, check_shape, check_tensor
+from fi_core.memory import allocate
 from fi_core.operator import Operator
 from fi_core.ops.sampling import launch, reference
 from fi_core.ops.sampling.arguments import check_fraction, check_scores, check_seeds, check_top_k, number_or_tensor
@@ -44,9 +45,9 @@ def draw(
     m, ms = check_fraction("min_p", min_p, draws, rows)
     seeds = check_seeds(scores, draws, generator, seed, offset)
 
-    out = scores.new_empty(draws, dtype=torch.int32 if indices is None else indices.dtype)
-    valid = scores.new_empty(draws, dtype=torch.bool) if return_valid else None
-    logprobs = scores.new_empty(draws, dtype=torch.float32) if return_logprobs else None
+    out = allocate(scores, (draws,), torch.int32 if indices is None else indices.dtype)
+    valid = allocate(scores, (draws,), torch.bool) if return_valid else None
+    logprobs = allocate(scores, (draws,), torch.float32) if return_logprobs else None
     _sample(
         scores, indices, from_probs, mask, t, ts, k, ks, p, ps, m, ms, joint, *seeds, check_nan, out, valid, logprobs
     )

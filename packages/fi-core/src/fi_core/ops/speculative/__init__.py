@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fi_core.api import public
 from fi_core.checks import FLOATS, INDICES, check_shape, check_tensor
+from fi_core.memory import allocate
 from fi_core.operator import Operator
 from fi_core.ops.sampling.arguments import check_seeds
 from fi_core.ops.speculative import launch, reference
@@ -21,7 +22,7 @@ _verify_chain = Operator(
 
 def _counter(name: str, given: Tensor | None, like: Tensor, batch: int) -> Tensor:
     if given is None:
-        return like.new_empty(batch, dtype=torch.int32)
+        return allocate(like, (batch,), torch.int32)
     check_shape(name, given, INDICES, (batch,))
     return given
 
@@ -54,6 +55,6 @@ def chain_speculative_sampling(
     emitted = _counter("maybe_output_emitted_draft_token_num", before[1], draft_probs, batch)
     seeds = check_seeds(draft_probs, batch, generator, seed, offset)
 
-    tokens = draft_probs.new_empty(batch, drafts + 1, dtype=torch.int32)
+    tokens = allocate(draft_probs, (batch, drafts + 1), torch.int32)
     _verify_chain(draft_probs, draft_token_ids, target_probs, *before, *seeds, tokens, accepted, emitted)
     return tokens, accepted, emitted

@@ -1,0 +1,29 @@
+"""New tensors, for the least host time."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+# What torch.compile's own code allocates with: the caching allocator, at half the cost of `new_empty`.
+_empty_on_current_device: Callable[..., Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty, contiguous tensor on the device of `like`."""
+    # A subclass, such as a fake tensor, makes its own kind.
+    if not is_compiling() and type(like) is Tensor and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+        sizes, strides = _contiguous(*shape)
+        return _empty_on_current_device(sizes, strides, dtype)
+    return like.new_empty(size=shape, dtype=dtype)  # by keyword, torch parses a shape a microsecond sooner
+
+
+@functools.lru_cache(4096)
+def _contiguous(*shape: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The sizes and the strides, as the plain tuples of plain integers that the allocator takes."""
+    sizes = tuple(map(operator.index, shape))
+    return sizes, tuple(math.prod(max(size, 1) for size in sizes[axis + 1 :]) for axis in range(len(sizes)))
