@@ -247,6 +247,21 @@ def test_fp16_rows_meet_weights_that_fp16_cannot_hold(any_device):
     assert_matches(problem.run().T, problem.exact().T)  # each column to its own precision
 
 
+@pytest.mark.parametrize(("least", "fits"), [(104, True), (103, False)])
+def test_fp16_rows_meet_every_code_at_every_scale_that_fp16_holds(least, fits, any_device):
+    def count(data, scales):
+        data.view(torch.uint8).copy_(torch.arange(data.numel()).view(data.shape) % 256)
+        scales.copy_((least + torch.arange(scales.numel()) // 16).clamp(max=128).view(scales.shape))
+        data.view(torch.uint8)[-1], scales[-1] = 0x88, 0  # zeros may have any scale
+
+    def pick_columns(data, scales):
+        data.copy_(torch.eye(64))
+
+    problem = Problem(MXFP4._replace(dtype=FP16, out=FP32), 64, 256, 64, any_device, edit_x=pick_columns, edit_w=count)
+    assert problem.w.fits_fp16 is fits
+    assert torch.equal(problem.run().double(), problem.exact())
+
+
 @pytest.mark.parametrize("form", [MXFP4, FP8_BLOCKS, *(Form(w=Side(format)) for format in BYTE_BLOCKS)], ids=str)
 def test_a_nan_scale_spoils_only_its_columns(form, any_device):
     def spoil(data, scales):

@@ -11,7 +11,7 @@ import fi_gemm
 from fi_core.gpu import redirect
 from fi_core.testing import assert_matches
 from fi_gemm.matmul import hopper, schedule
-from gemm_cases import BF16, UNTOUCHED, Form, Problem, Side, only_triton
+from gemm_cases import BF16, FP16, UNTOUCHED, Form, Problem, Side, only_triton
 from gemm_forms import FP8_BLOCKS, MASKED, MXFP4, PLAIN, RAGGED, WIDENED
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +26,7 @@ def test_the_same_inputs_give_the_same_bits(form, m):
     assert first.isfinite().all() and all(torch.equal(first, other) for other in others)
 
 
-@pytest.mark.parametrize("form", [Form(bias=BF16, activation="silu"), MXFP4], ids=str)
+@pytest.mark.parametrize("form", [Form(bias=BF16, activation="silu"), MXFP4._replace(dtype=FP16)], ids=str)
 @pytest.mark.parametrize("tokens", [160, 192, 224])
 def test_tiles_of_a_middle_height_take_any_last_tile(form, tokens, monkeypatch):
     def choose(card, operands, sizes):

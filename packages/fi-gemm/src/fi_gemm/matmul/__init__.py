@@ -91,7 +91,7 @@ def run_product(
     weight_ids: Tensor | None = None,
 ) -> Tensor:
     """Fill and return `out`. The caller has checked all but the bias. A `Prepared` x has factors `[1 or G]`."""
-    w, w_shape, w_format, w_scales, w_layout, w_factor, w_order, is_constant = weight
+    w, w_shape, w_format, w_scales, w_layout, w_factor, w_order, is_constant, fits_fp16 = weight
     if bias is not None:
         check_shape("bias", bias, FLOATS, w_shape[:-1])
     scales = factor = format = layout = None
@@ -106,7 +106,7 @@ def run_product(
     operator(
         x, w, out, scales, w_scales, factor, w_factor, bias, indptr, counts, weight_ids, format, w_format,
         None if layout == "linear" else layout, w_layout, w_order, activation, None if dtype is x.dtype else dtype,
-        is_constant, batch_invariant,
+        is_constant, fits_fp16, batch_invariant,
     )  # fmt: skip
     return out
 

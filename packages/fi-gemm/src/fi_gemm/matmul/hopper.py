@@ -41,6 +41,7 @@ class _Form(NamedTuple):
     w_order: str | None
     activation: str | None
     is_constant: bool
+    fits_fp16: bool
     batch_invariant: bool
 
     @property
@@ -56,7 +57,7 @@ class _Form(NamedTuple):
         return self.activation in GATED
 
     def serves(self, columns: int, depth: int) -> bool:
-        if self.x is torch.float16 and self.w_format in ("mxfp4", "mxfp8"):  # their range is too wide for fp16
+        if self.x is torch.float16 and self.w_format in ("mxfp4", "mxfp8") and not self.fits_fp16:
             return False
         # Gates meet their values in eights, so a shuffle must not mix the two kinds.
         run = 8 if self.pairing == "up_1" else {"shuffled": 32, "shuffled_64": 16}.get(self.w_order or "", 8)
@@ -140,7 +141,8 @@ def _schedule(
 def _launch_for(card: Card, piece: Piece) -> _Launch | None:
     (
         x, w, out, _, w_scales, x_factor, w_factor, bias, indptr, counts, weight_ids, x_format, w_format, w_layout,
-        w_order, activation, w_constant, batch_invariant, _, all_rows, tiles, tile_rows, row_ids, pairing, shaping,
+        w_order, activation, w_constant, w_fits_fp16, batch_invariant, _, all_rows, tiles, tile_rows, row_ids, pairing,
+        shaping,
     ) = piece  # fmt: skip
     grouping, x_shape = "masked" if counts is not None else None if weight_ids is None else "even", x.shape
     return _schedule(
@@ -149,7 +151,7 @@ def _launch_for(card: Card, piece: Piece) -> _Launch | None:
         x_factor is not None, w_factor is not None, None if bias is None else bias.dtype,
         None if shaping is UNSHAPED else tuple([number is not None for number in shaping]),
         grouping if indptr is None and tiles is None else "ragged", row_ids is not None, pairing,
-        x_format, w_format, w_layout, w_order, activation, w_constant, batch_invariant,
+        x_format, w_format, w_layout, w_order, activation, w_constant, w_fits_fp16, batch_invariant,
     )  # fmt: skip
 
 

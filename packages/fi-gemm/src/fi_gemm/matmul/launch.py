@@ -1,5 +1,7 @@
 """Products on the GPU: the operator's arguments become pieces, and each piece takes a route."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,9 +9,10 @@ from fi_core import Gpu
 from fi_core.formats import FP4_FORMATS
 from fi_gemm.matmul.piece import MULTIPLIED_AS_FP8, Piece
 from fi_gemm.matmul.routes import multiply
+from fi_gemm.matmul.schedule import rows_of_a_piece
 from fi_gemm.quantize.launch import widen
 
-_WIDENED_BYTES = 48 * 10**6
+_WIDENED_BYTES = 62 * 10**6
 
 
 def matmul(
@@ -33,6 +36,7 @@ def matmul(
     activation: str | None,
     out_dtype: torch.dtype | None,
     w_constant: bool,
+    w_fits_fp16: bool,
     batch_invariant: bool,
 ) -> None:
     if x.dtype is torch.float32:
@@ -44,7 +48,8 @@ def matmul(
     is_in_place = _overlaps(out, x, w, x_scales, w_scales, x_factor, w_factor, bias, indptr, counts, weight_ids)
     whole = Piece(
         x, w, out.clone() if is_in_place else out, x_scales, w_scales, x_factor, w_factor, bias, indptr, counts,
-        weight_ids, x_format, w_format, w_layout, w_order, activation, w_constant, batch_invariant, 0, shape[-2],
+        weight_ids, x_format, w_format, w_layout, w_order, activation, w_constant, w_fits_fp16, batch_invariant,
+        0, shape[-2],
     )  # fmt: skip
     if x_format is None or (x_format in MULTIPLIED_AS_FP8 and w_format in MULTIPLIED_AS_FP8):
         multiply(gpu, whole)
@@ -59,7 +64,7 @@ def _widen_in_pieces(gpu: Gpu, whole: Piece, format: str, layout: str | None) ->
     depth = 2 * stored if format in FP4_FORMATS else stored
     step = max(_WIDENED_BYTES // max(2 * depth * (groups[0] if groups else 1), 1), 1)
     if rows > step:
-        step -= step % min(256, 1 << step.bit_length() - 1)  # whole tiles
+        step = rows_of_a_piece(gpu.card, rows, step, whole.out.shape[-1] * math.prod(groups) << whole.is_gated)
     scratch = gpu.scratch(whole.x, *groups, min(rows, step), depth, dtype=torch.bfloat16)
     for first in range(0, rows, step):
         x, out = scratch, whole.out

@@ -52,6 +52,7 @@ class Piece(NamedTuple):
     w_order: str | None = None  # "packed", or rows "shuffled" for tiles of 128 or "shuffled_64" for tiles of 64
     activation: str | None = None  # "silu", "gelu" and "gelu_tanh" are gated, and "relu2" is not
     w_constant: bool = False
+    w_fits_fp16: bool = False
     batch_invariant: bool = False
     first_row: int = 0  # of the window
     all_rows: int = 0  # of the whole

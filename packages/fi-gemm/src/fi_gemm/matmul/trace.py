@@ -100,7 +100,7 @@ def _product(x: torch.Tensor, w: torch.Tensor, **given: Any) -> TraceTemplate:
         name_prefix="_".join([kind, *([x_format or "plain", "by", w_format] if w_format else [])]),
         name_suffixes=[form for form, holds in forms.items() if holds],
         defaults={"batch_invariant": False, "out_dtype": torch.bfloat16 if x_format else None},
-        fixed={"x_format": x_format, "w_format": w_format, "w_constant": False},
+        fixed={"x_format": x_format, "w_format": w_format, "w_constant": False, "w_fits_fp16": False},
         constraints=["len_indptr == G + 1", "N == 2 * half_N", "K == 2 * half_K", "M >= indptr[-1].item()"],
         tags=[f"quantization:{format}" for format in dict.fromkeys((x_format, w_format)) if format],
         description="A matrix product, summed in fp32.",

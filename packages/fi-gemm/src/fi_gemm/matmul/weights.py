@@ -11,6 +11,7 @@ from fi_core.formats import BYTE_SCALE_FORMATS, FP4_FORMATS, linear_scales, pack
 from fi_gemm.quantize import Quantized
 
 _LARGEST_PACKED_CODE = 128  # so that a kernel can fold 2^126 into the scale, and widen a code with one multiply
+_LEAST_FP16_CODE = 127 - 23  # which makes FP4's least value fp16's
 
 
 class Prepared(NamedTuple):
@@ -26,6 +27,7 @@ class Prepared(NamedTuple):
     # "packed": in each run of 32 FP4 codes, position 4 j + q holds element 8 q + j.
     order: str | None = None
     is_constant: bool = False  # no kernel in flight can be writing data or scales
+    fits_fp16: bool = False  # MX weights, of which fp16 holds every one exactly
 
 
 def as_given(weight: Tensor | Quantized, name: str = "weight") -> Prepared:
@@ -49,7 +51,7 @@ def prepare(weight: Tensor | Quantized | Prepared) -> Prepared:
     """
     if isinstance(weight, Prepared):
         return weight
-    data, shape, format, scales, layout, factor, order, _ = as_given(weight)
+    data, shape, format, scales, layout, factor, order, _, fits_fp16 = as_given(weight)
     if len(shape) not in (2, 3):
         raise ValueError(f"weight has shape {tuple(shape)}, but needs 2 or 3 dimensions")
     data = data.detach()
@@ -61,12 +63,13 @@ def prepare(weight: Tensor | Quantized | Prepared) -> Prepared:
         if format == "mxfp4" and shape[-1]:
             scales, by_row = _rebase(scales)
             factor = by_row if factor is None else by_row * factor
+            fits_fp16 = order == "packed" and _fits_fp16(data, scales)
         scales, layout = tile_scales(scales, "128x4"), "128x4"
     data, scales = _compact(data), None if scales is None else _compact(scales)
     # A product may start before the kernel ahead of it ends. This ordinary kernel waits for the writes above.
     data.new_ones(1, dtype=torch.uint8)
     is_constant = not torch.compiler.is_compiling()  # a compiler would drop that kernel
-    return Prepared(data, tuple(shape), format, scales, layout, factor, order, is_constant)
+    return Prepared(data, tuple(shape), format, scales, layout, factor, order, is_constant, fits_fp16)
 
 
 def _by_row(factor: Tensor) -> Tensor:
@@ -80,6 +83,14 @@ def _rebase(scales: Tensor) -> tuple[Tensor, Tensor]:
     excess = largest.clamp(min=_LARGEST_PACKED_CODE) - _LARGEST_PACKED_CODE
     factor = ((excess.int() + 127) << 23).view(torch.float32).where(largest != 255, torch.nan)
     return scales.maximum(excess) - excess, _by_row(factor)
+
+
+def _fits_fp16(data: Tensor, scales: Tensor) -> bool:
+    """After `_rebase` none is too large. The answer waits for the device, which a compiler or a capture cannot."""
+    if torch.compiler.is_compiling() or (data.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    has_values = (data & 0x77).unflatten(-1, (-1, 16)).amax(-1) > 0
+    return data.is_meta or not (has_values & (scales < _LEAST_FP16_CODE)).any()
 
 
 def _compact(tensor: Tensor) -> Tensor:

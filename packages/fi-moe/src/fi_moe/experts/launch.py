@@ -72,6 +72,7 @@ def experts(
     activation: str,
     first_expert: int,
     w_constant: bool,
+    w_fits_fp16: bool,
     out: Tensor,
     slot_rows: Tensor | None,
     out_dtype: torch.dtype,
@@ -87,8 +88,8 @@ def experts(
     ids, weights    `[T, k]`: int16, int32 or int64, and any float. Ids packed with their weights come as two views.
                     A slot counts only if `first_expert <= id < first_expert + E`, whatever its weight holds.
     w1, w2          `[E, 2I, H]` (`[E, I, H]` for "relu2") and `[E, H, I]`, or in blocks, with one more axis. Their
-                    scales, factors, biases, layouts and orders, `pairing`, `activation` and `w_constant` are as in a
-                    `Piece`.
+                    scales, factors, biases, layouts and orders, `pairing`, `activation`, `w_constant` and
+                    `w_fits_fp16` are as in a `Piece`.
     alpha, beta, limit, gate_factor, mid_factor
                     The first product's `Shaping`, in its order. `out_factor` is the second's.
     out             `[T, H]` if `is_summed`: the fp32 sum over a token's slots, in their order. It may be `hidden`.
@@ -112,12 +113,13 @@ def experts(
     up = Piece(
         hidden, w1, out, hidden_scales, w1_scales, hidden_factor, w1_factor, b1,
         x_format="fp8_1x128" if weights_on_input else hidden_format, w_format=w_format, w_layout=w1_layout,
-        w_order=w1_order, activation=activation, w_constant=w_constant, batch_invariant=batch_invariant,
-        pairing=pairing, shaping=Shaping(alpha, beta, limit, gate_factor, mid_factor),
+        w_order=w1_order, activation=activation, w_constant=w_constant, w_fits_fp16=w_fits_fp16,
+        batch_invariant=batch_invariant, pairing=pairing, shaping=Shaping(alpha, beta, limit, gate_factor, mid_factor),
     )  # fmt: skip
     down = Piece(
         hidden, w2, out, None, w2_scales, None, w2_factor, b2, w_format=w_format, w_layout=w2_layout, w_order=w2_order,
-        w_constant=w_constant, batch_invariant=batch_invariant, shaping=Shaping(out_factor=out_factor),
+        w_constant=w_constant, w_fits_fp16=w_fits_fp16, batch_invariant=batch_invariant,
+        shaping=Shaping(out_factor=out_factor),
     )  # fmt: skip
     x_format, mid_format = inner_formats(hidden_format, w_format)
     mid_dtype = out_dtype if mid_format else torch.bfloat16 if hidden_format else hidden.dtype

@@ -166,7 +166,7 @@ def template(
             "weights_on_input": False,
             "batch_invariant": False,
         },
-        fixed=fixed | {"w_format": format, "hidden_format": hidden_format, "w_constant": False},
+        fixed=fixed | {"w_format": format, "hidden_format": hidden_format, "w_constant": False, "w_fits_fp16": False},
         judges=dict.fromkeys(["output", "rows"] if has_fp8_between else [], _judge_after_fp8),
         constraints=[f"gemm1_out_size == {halves} * intermediate_size", *_CONSTRAINTS],
         tags=[f"quantization:{x}" for x in dict.fromkeys((format, hidden_format)) if x],

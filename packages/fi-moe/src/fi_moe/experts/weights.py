@@ -43,6 +43,7 @@ class Operands(NamedTuple):
     activation: str
     first_expert: int
     w_constant: bool
+    w_fits_fp16: bool
 
 
 class Experts(NamedTuple):
@@ -138,6 +139,7 @@ def as_experts(
         mid_factor, out_factor, w1.format, w1.layout, w2.layout, w1.order, w2.order,
         "up_first" if activation == "relu2" else pairing, _ACTIVATIONS[activation],
         check_integer("first_expert", first_expert, 0, 2**31 - 1 - count), w1.is_constant and w2.is_constant,
+        w1.fits_fp16 and w2.fits_fp16,
     )  # fmt: skip
     if total_experts is not None:
         check_integer("total_experts", total_experts, first_expert + count)

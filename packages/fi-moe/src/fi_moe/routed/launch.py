@@ -44,6 +44,7 @@ def routed_experts(
     activation: str,
     first_expert: int,
     w_constant: bool,
+    w_fits_fp16: bool,
     out: Tensor,
     slot_rows: Tensor | None,
     weights: Tensor | None,
@@ -62,6 +63,6 @@ def routed_experts(
     experts(
         gpu, hidden, hidden_scales, hidden_factor, hidden_format, hidden_layout, ids, weights, w1, w1_scales, w1_factor,
         b1, w2, w2_scales, w2_factor, b2, alpha, beta, limit, gate_factor, mid_factor, out_factor, w_format, w1_layout,
-        w2_layout, w1_order, w2_order, pairing, activation, first_expert, w_constant, out, slot_rows, out_dtype,
-        is_summed, weights_on_input, batch_invariant, max(scored, w1.shape[0]),
+        w2_layout, w1_order, w2_order, pairing, activation, first_expert, w_constant, w_fits_fp16, out, slot_rows,
+        out_dtype, is_summed, weights_on_input, batch_invariant, max(scored, w1.shape[0]),
     )  # fmt: skip

@@ -14,6 +14,7 @@ from fi_core.kernels.cute_parts import PTX_TYPES, ROW_BYTES, compute, load_matri
 
 _BOTH = 0x10001  # times a half gives a word with it in both halves
 _SIGNS = -0x7FFF8000
+_FP16_ZERO_CODE = 127 - 15 - 14  # less both formats' biases, and the 2^-14 of a widened FP4 code
 NVFP4_SHORTFALL = 2.0**7  # what a 16-bit scale has no room to undo
 
 
@@ -95,7 +96,10 @@ class Widen:
         if self.config.w_format == "nvfp4":
             scales = self.from_fp8(cutlass.Float8E4M3FN, _shift(word, -16 * half))
             return self.times(scales, _power_of_two(119) if self.is_bf16 else 0x5800 * _BOTH)  # 2^7 in fp16
-        scales = compute("prmt.b32", word, 0, 0x4342 if half else 0x4140) << 7
+        codes = compute("prmt.b32", word, 0, 0x4342 if half else 0x4140)
+        if not self.is_bf16:  # `prepare` has seen that all lower codes scale only zeros
+            return compute("max.u16x2", codes, _in_register(_FP16_ZERO_CODE * _BOTH)) - _FP16_ZERO_CODE * _BOTH << 10
+        scales = codes << 7
         if self.is_packed:
             return scales + 126 * 128 * _BOTH
         scales = compute("max.u16x2", scales, _in_register(0x40 * _BOTH))  # code 0 is a subnormal
