@@ -13,7 +13,7 @@ from fi_core.gpu import gpu_finder
 from fi_core.kernels.formats import narrow
 from fi_core.kernels.parts import Tensor
 from fi_gemm import Quantized, dequantize, quantize
-from fi_gemm.quantize import launch
+from fi_gemm.quantize import launch, operators
 from quantize_cases import (
     BYTES,
     E4M3,
@@ -43,6 +43,7 @@ def _outputs_start_dirty(monkeypatch):
     """So that padding which a kernel skips does not pass for zeros."""
     new_empty = torch.Tensor.new_empty
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **kwargs: new_empty(*args, **kwargs).fill_(3))
+    monkeypatch.setattr(operators, "allocate", lambda like, shape, dtype: like.new_empty(shape, dtype=dtype))
 
 
 def varied(*shape, dtype=torch.float32, device="cpu"):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fi_core.formats import BYTE_SCALE_FORMATS, FP4_FORMATS, scale_shape, tiled_shape
+from fi_core.memory import allocate
 from fi_core.operator import Operator
 from fi_core.sizes import ceil_div
 from fi_gemm.quantize import launch, reference
@@ -34,15 +35,15 @@ def encode(
     """The data and the scales of a 2-D or 3-D `x`. A `factor` is filled with the inverse of the global scale."""
     data_shape, shape = _encoded_shapes(x.shape, format, layout, alignment, is_gated)
     dtype = torch.uint8 if format in FP4_FORMATS else dtype
-    data, scales = x.new_empty(*data_shape, dtype=dtype), None
+    data, scales = allocate(x, data_shape, dtype), None
     if shape:
         scale_dtype = torch.uint8 if format in BYTE_SCALE_FORMATS else torch.float32
         if column_major_scales:
             *groups, rows, columns = shape
             step = ceil_div(max(rows, 1), 4) * 4
-            scales = x.new_empty(*groups, columns, step, dtype=scale_dtype)[..., :rows].mT
+            scales = allocate(x, (*groups, columns, step), scale_dtype)[..., :rows].mT
         else:
-            scales = x.new_empty(*shape, dtype=scale_dtype)
+            scales = allocate(x, shape, scale_dtype)
     _quantize(x, data, scales, factor, global_scale, counts, format, layout, dtype, alignment, is_inverse, is_gated)
     return data, scales
 
@@ -62,7 +63,7 @@ def decode(
     data: Tensor, scales: Tensor | None, factor: Tensor | None, format: str, layout: str, dtype: torch.dtype
 ) -> Tensor:
     *outer, width = data.shape
-    out = data.new_empty(*outer, 2 * width if format in FP4_FORMATS else width, dtype=dtype)
+    out = allocate(data, (*outer, 2 * width if format in FP4_FORMATS else width), dtype)
     _dequantize(data, scales, factor, out, format, layout, dtype)
     return out
 

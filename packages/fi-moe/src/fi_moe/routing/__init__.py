@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fi_core import Operator, public
 from fi_core.checks import check_tensor
+from fi_core.memory import allocate
 from fi_moe.routing import launch, reference
 from fi_moe.routing.methods import Router, RoutingMethodType, check_router
 
@@ -49,7 +50,7 @@ def route(
             lack = " without groups" * (router.method == "deepseek_v3" and name == "kept_groups")
             raise ValueError(f"{name} was given, but the method {router.method} has no use for it{lack}")
     shape = logits.shape[0], router.top_k
-    ids, weights = logits.new_empty(*shape, dtype=torch.int32), logits.new_empty(*shape, dtype=torch.float32)
+    ids, weights = allocate(logits, shape, torch.int32), allocate(logits, shape, torch.float32)
     run_router(router, ids, weights)
     return Routing(ids, weights)
 
