@@ -77,7 +77,7 @@ def deepgemm(product: Product, x: Operand, w: Operand) -> Timed:
     padded = x.part((owners >= 0).cumsum(0) - 1)
     padded = padded._replace(scales=column_major(padded.scales))
     call = _into_new_output(deep_gemm.m_grouped_fp8_gemm_nt_contiguous, padded, w, owners)
-    return lambda: [room[:length] for room, length in zip(call().split_with_sizes(rooms), lengths, strict=True)]
+    return lambda: product.split(call(), rooms)
 
 
 def _into_new_output(multiply: Callable[..., None], x: Operand, w: Operand, *groups: object) -> Timed:

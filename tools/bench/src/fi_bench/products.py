@@ -1,7 +1,7 @@
 """A matrix product to time: its inputs, its cost and the check of its output."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -122,11 +122,11 @@ class Product:
     def operands(self, *inputs: Tensor) -> tuple[Operand, Operand]:
         return Operand(self.x_format, *inputs[:2]), Operand(self.w_format, *inputs[2:])
 
-    def split(self, rows: Tensor) -> list[Tensor]:
-        """Views of the rows that each group owns, in x or the output."""
-        if self.capacity:
-            return [room[:length] for room, length in zip(rows, self.lengths, strict=True)]
-        return list(rows.split_with_sizes(self.lengths))
+    def split(self, rows: Tensor, rooms: Sequence[int] = ()) -> Iterator[Tensor]:
+        """The rows that each group owns, in x or the output. Lazy, so that no call's time includes the views."""
+        parts = rows if self.capacity else rows.split_with_sizes(rooms or self.lengths)
+        for room, length in zip(parts, self.lengths, strict=True):
+            yield room[:length]
 
     def result(self, *inputs: Tensor, pieces: int = 1, x_dtype: torch.dtype = torch.float32) -> Tensor:
         """In fp32, or with `pieces` of K added up in 16 bits."""
@@ -150,7 +150,7 @@ class Product:
         """`allowed` has the options of `result` whose error is tolerated. An fp32 output is held to 16 bits too."""
         exact, baseline = self.result(*inputs), self.result(*inputs, **allowed) if allowed else None
         return lambda output: assert_matches(
-            (torch.cat(output) if self.groups else output).to(self.dtype), exact, baseline
+            (torch.cat(list(output)) if self.groups else output).to(self.dtype), exact, baseline
         )
 
     def row(self, group: str, name: str, ours: Setup, **peers: Setup) -> Row:
