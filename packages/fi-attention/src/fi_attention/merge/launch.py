@@ -28,7 +28,7 @@ def _choose(arch: int, dtype: torch.dtype, shape: torch.Size, masked: bool) -> t
         "fi_attention.merge.kernels.merge:merge",
         arch,
         dict(**inputs, mask=view(torch.bool, None, aligned=False) if masked else None, v_out=v, s_out=s),
-        constants=dict(PARTS=parts, ROWS=rows, COLUMNS=columns, PASSES=max(ceil_div(size, columns), 1)),
+        constants=dict(PARTS=parts, ROWS=rows, COLUMNS=columns, PASSES=max(ceil_div(size, columns), 1), TOGETHER=2),
     )
     return spec, (ceil_div(tokens * heads, rows), 1, 1)
 

@@ -101,7 +101,11 @@ def delta_step(
         if slots is not None:  # the slot may still change, so this is only a hint, and must stay out of L1
             guess = tl.load(at(slots, (request,)), volatile=True)
         if (guess >= 0) & (guess < state.shape[0]):
-            _prefetch((_tile_at(state, (guess, head), rows, columns if KEY_FIRST else sectors, KEY_FIRST),))
+            if KEY_FIRST:
+                row_sectors = block % TILES * ROWS + tl.arange(0, (ROWS + 7) // 8) * 8
+                prefetch_to_l2(_tile_at(state, (guess, head), row_sectors, columns, KEY_FIRST))
+            else:
+                prefetch_to_l2(_tile_at(state, (guess, head), rows, sectors, KEY_FIRST))
     wait_for_inputs()
 
     if slots is None:

@@ -4,7 +4,6 @@ import triton.language as tl
 from fi_core.kernels.parts import at, wait_for_inputs
 
 EMPTY = tl.constexpr(-float("inf"))
-TOGETHER = tl.constexpr(3)  # states whose loads are in flight at once
 
 
 @triton.jit
@@ -28,7 +27,7 @@ def _add(peak, total, values, other_peak, other_values):
 
 
 @triton.jit
-def _sum_of_stack(v, s, token, head, columns, present, PARTS: tl.constexpr):
+def _sum_of_stack(v, s, token, head, columns, present, PARTS: tl.constexpr, TOGETHER: tl.constexpr):
     """Each of `PARTS` lines sums every `PARTS`-th state, and then the lines are summed."""
     peak = tl.full((PARTS, token.shape[1], 1), EMPTY, tl.float32)
     total = tl.zeros_like(peak)
@@ -59,6 +58,7 @@ def merge(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PASSES: tl.constexpr,
+    TOGETHER: tl.constexpr,  # states that a thread loads at once
 ):
     """Each program merges `ROWS` (token, head) pairs: of two states, or of a stack if there is no other state."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :, None]
@@ -70,7 +70,7 @@ def merge(
     for index in tl.range(PASSES, num_stages=1):
         columns = index * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
         if v_other is None:
-            peak, total, values = _sum_of_stack(v, s, token, head, columns, present, PARTS)
+            peak, total, values = _sum_of_stack(v, s, token, head, columns, present, PARTS, TOGETHER)
         else:
             peak, values = _load(v, s, (token, head), columns, present)
             other_peak, other_values = _load(v_other, s_other, (token, head), columns, present)
