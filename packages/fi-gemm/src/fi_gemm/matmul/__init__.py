@@ -8,6 +8,7 @@ from torch import Tensor
 from fi_core import Operator, public
 from fi_core.checks import FLOATS, INDICES, check_or_allocate, check_shape, check_tensor
 from fi_core.formats import FORMATS, linear_scales
+from fi_core.memory import allocate
 from fi_gemm.matmul import launch, reference
 from fi_gemm.matmul.piece import GATED, MULTIPLIED_AS_FP8
 from fi_gemm.matmul.weights import Prepared, as_given, prepare
@@ -44,7 +45,7 @@ def linear(
     *outer, _ = shape
     out = check_or_allocate("out", out, dtype, (*outer, width), data)
     rows, is_dense = math.prod(outer), out.is_contiguous()
-    flat = out.view(rows, width) if is_dense else out.new_empty(rows, width)
+    flat = out.view(rows, width) if is_dense else allocate(out, (rows, width), dtype)
     run_product(_as_rows(x), weight, flat, bias, batch_invariant, activation)
     return out if is_dense else out.copy_(flat.view(out.shape))
 

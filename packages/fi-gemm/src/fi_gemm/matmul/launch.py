@@ -1,18 +1,20 @@
 """Products on the GPU: the operator's arguments become pieces, and each piece takes a route."""
 
 import math
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from fi_core import Gpu
 from fi_core.formats import FP4_FORMATS
-from fi_gemm.matmul.piece import MULTIPLIED_AS_FP8, Piece
+from fi_gemm.matmul.piece import GATED, MULTIPLIED_AS_FP8, Piece
 from fi_gemm.matmul.routes import multiply
 from fi_gemm.matmul.schedule import rows_of_a_piece
 from fi_gemm.quantize.launch import widen
 
 _WIDENED_BYTES = 62 * 10**6
+_Window = tuple[Tensor, Tensor, int]  # some rows of x, those of out, and the number of the first
 
 
 def matmul(
@@ -46,32 +48,45 @@ def matmul(
         return
     # Checked here, and not with the other arguments, because torch.compile only settles what shares memory at the end.
     is_in_place = _overlaps(out, x, w, x_scales, w_scales, x_factor, w_factor, bias, indptr, counts, weight_ids)
-    whole = Piece(
-        x, w, out.clone() if is_in_place else out, x_scales, w_scales, x_factor, w_factor, bias, indptr, counts,
-        weight_ids, x_format, w_format, w_layout, w_order, activation, w_constant, w_fits_fp16, batch_invariant,
-        0, shape[-2],
-    )  # fmt: skip
+    results = out.clone() if is_in_place else out
     if x_format is None or (x_format in MULTIPLIED_AS_FP8 and w_format in MULTIPLIED_AS_FP8):
-        multiply(gpu, whole)
+        windows: Iterable[_Window] = ((x, results, 0),)
     else:
-        _widen_in_pieces(gpu, whole, x_format, x_layout)
+        windows = _widened(gpu, x, x_scales, x_format, x_layout, indptr, results, activation in GATED)
+        x_scales = x_format = None
+    for rows, their_results, first in windows:
+        piece = Piece(
+            rows, w, their_results, x_scales, w_scales, x_factor, w_factor, bias, indptr, counts, weight_ids, x_format,
+            w_format, w_layout, w_order, activation, w_constant, w_fits_fp16, batch_invariant, first, shape[-2],
+        )  # fmt: skip
+        multiply(gpu, piece)
     if is_in_place:
-        out.copy_(whole.out)
+        out.copy_(results)
 
 
-def _widen_in_pieces(gpu: Gpu, whole: Piece, format: str, layout: str | None) -> None:
-    *groups, rows, stored = whole.x.shape
+def _widened(
+    gpu: Gpu,
+    x: Tensor,
+    scales: Tensor | None,
+    format: str,
+    layout: str | None,
+    indptr: Tensor | None,
+    out: Tensor,
+    is_gated: bool,
+) -> Iterator[_Window]:
+    """`x` in bf16. Each window overwrites the one before it."""
+    *groups, rows, stored = x.shape
     depth = 2 * stored if format in FP4_FORMATS else stored
-    step = max(_WIDENED_BYTES // max(2 * depth * (groups[0] if groups else 1), 1), 1)
+    step = _WIDENED_BYTES // (2 * depth * math.prod(groups) or 1) or 1
     if rows > step:
-        step = rows_of_a_piece(gpu.card, rows, step, whole.out.shape[-1] * math.prod(groups) << whole.is_gated)
-    scratch = gpu.scratch(whole.x, *groups, min(rows, step), depth, dtype=torch.bfloat16)
+        step = rows_of_a_piece(gpu.card, rows, step, out.shape[-1] * math.prod(groups) << is_gated)
+    scratch = gpu.scratch(x, *groups, min(rows, step), depth, dtype=torch.bfloat16)
     for first in range(0, rows, step):
-        x, out = scratch, whole.out
+        wide, results = scratch, out
         if rows > step:
-            x, out = x[..., : rows - first, :], out[..., first : first + step, :]
-        widen(gpu, whole.x, whole.x_scales, format, layout, whole.indptr, first, x)
-        multiply(gpu, whole._replace(x=x, out=out, x_scales=None, x_format=None, first_row=first))
+            wide, results = scratch[..., : rows - first, :], out[..., first : first + step, :]
+        widen(gpu, x, scales, format, layout, indptr, first, wide)
+        yield wide, results, first
 
 
 def _overlaps(out: Tensor, *inputs: Tensor | None) -> bool:

@@ -89,7 +89,7 @@ def _fits_fp16(data: Tensor, scales: Tensor) -> bool:
     """After `_rebase` none is too large. The answer waits for the device, which a compiler or a capture cannot."""
     if torch.compiler.is_compiling() or (data.is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
-    has_values = (data & 0x77).unflatten(-1, (-1, 16)).amax(-1) > 0
+    has_values = torch.unflatten(data & 0x77, -1, (-1, 16)).amax(-1) > 0
     return data.is_meta or not (has_values & (scales < _LEAST_FP16_CODE)).any()
 
 

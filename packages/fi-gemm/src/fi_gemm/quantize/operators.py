@@ -6,9 +6,9 @@ from torch import Tensor
 from fi_core.formats import BYTE_SCALE_FORMATS, FP4_FORMATS, scale_shape, tiled_shape
 from fi_core.memory import allocate
 from fi_core.operator import Operator
+from fi_core.remember import once_per_shapes
 from fi_core.sizes import ceil_div
 from fi_gemm.quantize import launch, reference
-from fi_gemm.shapes import by_shape
 
 _quantize = Operator(
     "quantize", reference=reference.quantize, launcher=launch.quantize, writes=["data", "scales", "factor"]
@@ -33,7 +33,7 @@ def encode(
     column_major_scales: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The data and the scales of a 2-D or 3-D `x`. A `factor` is filled with the inverse of the global scale."""
-    data_shape, shape = _encoded_shapes(x.shape, format, layout, alignment, is_gated)
+    data_shape, shape = _encoded_shapes((format, layout, alignment, is_gated), x)
     dtype = torch.uint8 if format in FP4_FORMATS else dtype
     data, scales = allocate(x, data_shape, dtype), None
     if shape:
@@ -48,12 +48,11 @@ def encode(
     return data, scales
 
 
-@by_shape
-def _encoded_shapes(
-    shape: torch.Size, format: str, layout: str, alignment: int, is_gated: bool
-) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+@once_per_shapes
+def _encoded_shapes(settings: tuple[str, str, int, bool], x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
     """Of the data and of the scales."""
-    *outer, width = shape
+    format, layout, alignment, is_gated = settings
+    *outer, width = x.shape
     width = ceil_div(width // 2 if is_gated else width, alignment) * alignment
     scales = None if format == "fp8" else scale_shape((*outer, width), format, layout)
     return (*outer, width // 2 if format in FP4_FORMATS else width), scales

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fi_core.checks import FP8S, MAX_SCALED_ROW, check_shape, check_tensor
-from fi_core.formats import BLOCK_SIZES, BYTE_SCALE_FORMATS, FORMATS, FP4_FORMATS, LAYOUTS
-from fi_gemm.shapes import by_shape, scale_shape
+from fi_core.formats import BLOCK_SIZES, BYTE_SCALE_FORMATS, FORMATS, FP4_FORMATS, LAYOUTS, scale_shape
+from fi_core.remember import once_per_shapes
 
 FP4S = (torch.uint8, torch.float4_e2m1fn_x2)
 _FP32 = (torch.float32,)
@@ -34,10 +34,13 @@ def check_blocks(name: str, shape: Sequence[int], format: str) -> None:
         )
 
 
-def scale_bytes(name: str, scales: Tensor, format: str) -> Tensor:
-    """Byte scales as uint8, from that or from their FP8 view."""
-    check_tensor(name, scales, (torch.uint8, torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu))
-    return scales if scales.dtype is torch.uint8 else scales.view(torch.uint8)
+def check_scale_bytes(name: str, scales: Tensor, format: str) -> torch.Size:
+    """Require byte scales as uint8, or their FP8 view. Returns their shape."""
+    return check_tensor(name, scales, (torch.uint8, torch.float8_e4m3fn if format == "nvfp4" else torch.float8_e8m0fnu))
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype is torch.uint8 else tensor.view(torch.uint8)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,29 +58,18 @@ class Quantized:
     layout: str = "linear"
 
     def __post_init__(self) -> None:
-        format, data, scales, layout = self.format, self.data, self.scales, self.layout
-        check_format(format, layout)
-        shape = _in_elements(check_tensor("data", data, FP4S if format in FP4_FORMATS else FP8S), format)
-        if data.dtype is torch.float4_e2m1fn_x2:
-            object.__setattr__(self, "data", data.view(torch.uint8))
-        if format == "fp8":
-            if scales is not None:
-                raise ValueError("scales were given, but fp8 has no block scales: pass factor")
-        elif scales is None:
-            raise ValueError(f"scales is None, but {format} needs {scale_shape(shape, format, layout)}")
-        elif format in BYTE_SCALE_FORMATS:
-            object.__setattr__(self, "scales", scale_bytes("scales", scales, format))
-            _check_byte_scales(scales.shape, shape, format, layout)
+        format, scales, layout = self.format, self.scales, self.layout
+        _check_parts((format, layout), self.data, scales, self.factor)
+        if format in FP4_FORMATS:
+            object.__setattr__(self, "data", as_bytes(self.data))
+        if scales is not None and format in BYTE_SCALE_FORMATS:
+            object.__setattr__(self, "scales", as_bytes(scales))
             if layout != "linear" and not scales.is_contiguous():
                 raise ValueError(f"scales has strides {scales.stride()}, but must be contiguous in the layout {layout}")
-        else:
-            check_shape("scales", scales, _FP32, scale_shape(shape, format))
-        if self.factor is not None:
-            _check_factor(self.factor, shape)
 
     @property
     def shape(self) -> torch.Size:
-        return _in_elements(self.data.shape, self.format) if self.format in FP4_FORMATS else self.data.shape
+        return in_elements(self.data.shape, self.format)
 
     def to(self, device: torch.device | str) -> "Quantized":
         device = torch.device(device)
@@ -85,15 +77,35 @@ class Quantized:
         return Quantized(self.format, self.data.to(device), scales, factor, self.layout)
 
 
-@by_shape
-def _in_elements(stored: torch.Size, format: str) -> torch.Size:
-    """The shape of data, which must have whole blocks."""
-    shape = torch.Size((*stored[:-1], 2 * stored[-1])) if format in FP4_FORMATS and stored else stored
+def in_elements(stored: torch.Size, format: str) -> torch.Size:
+    """The shape of the values that data of the shape `stored` holds."""
+    if format not in FP4_FORMATS or not stored:
+        return stored
+    *outer, width = stored
+    return torch.Size([*outer, 2 * width])
+
+
+@once_per_shapes
+def _check_parts(settings: tuple[str, str], data: Tensor, scales: Tensor | None, factor: Tensor | None) -> torch.Size:
+    """Returns the shape of the values."""
+    format, layout = settings
+    check_format(format, layout)
+    shape = in_elements(check_tensor("data", data, FP4S if format in FP4_FORMATS else FP8S), format)
     check_blocks("data", shape, format)
+    if format == "fp8":
+        if scales is not None:
+            raise ValueError("scales were given, but fp8 has no block scales: pass factor")
+    elif scales is None:
+        raise ValueError(f"scales is None, but {format} needs {scale_shape(shape, format, layout)}")
+    elif format in BYTE_SCALE_FORMATS:
+        _check_byte_scales(check_scale_bytes("scales", scales, format), shape, format, layout)
+    else:
+        check_shape("scales", scales, _FP32, scale_shape(shape, format))
+    if factor is not None:
+        _check_factor(factor, shape)
     return shape
 
 
-@by_shape
 def _check_byte_scales(stored: torch.Size, shape: torch.Size, format: str, layout: str) -> None:
     found, allowed = tuple(stored), [scale_shape(shape, format, layout)]
     if layout == "128x4_groups":

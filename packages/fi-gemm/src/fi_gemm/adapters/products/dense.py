@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fi_core import public
 from fi_core.checks import FLOATS, FP8S, check_shape, check_tensor
+from fi_core.formats import scale_shape
+from fi_core.remember import once_per_shapes
 from fi_core.sizes import ceil_div
 from fi_gemm.adapters.products.operands import (
     BF16,
@@ -23,7 +25,6 @@ from fi_gemm.matmul import Prepared, run_product
 from fi_gemm.matmul.weights import as_given
 from fi_gemm.quantize import quantize
 from fi_gemm.quantize.value import FP4S
-from fi_gemm.shapes import scale_shape
 
 _BLOCK_BYTES = 128
 _FP8_OR_16_BIT = (*FP8S, torch.bfloat16, torch.float16)
@@ -169,11 +170,16 @@ def _scaled_input(input: Tensor, scales: Tensor) -> Prepared:
 
 
 def _scaled_weight(weight: Tensor, scales: Tensor) -> Prepared:
+    return Prepared(weight, weight.shape, _weight_format((), weight, scales), scales)
+
+
+@once_per_shapes
+def _weight_format(_: tuple[()], weight: Tensor, scales: Tensor) -> str:
     found, shape = check_tensor("weight_scale", scales, FP32, 2), weight.shape
     by_block, by_row = scale_shape(shape, "fp8_128x128"), scale_shape(shape, "fp8_1x128")
     if found != by_block and found != by_row:
         raise ValueError(f"weight_scale has shape {tuple(found)}, but needs {by_block} or {by_row}")
-    return Prepared(weight, shape, "fp8_128x128" if found == by_block else "fp8_1x128", scales)
+    return "fp8_128x128" if found == by_block else "fp8_1x128"
 
 
 @public

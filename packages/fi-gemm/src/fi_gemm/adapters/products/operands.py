@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fi_core.checks import FLOATS, FP8S, check_or_allocate, check_shape, check_tensor
-from fi_core.formats import BLOCK_SIZES, FP4_FORMATS
+from fi_core.formats import BLOCK_SIZES, FP4_FORMATS, scale_shape
+from fi_core.remember import once_per_shapes
 from fi_gemm.matmul import Prepared
 from fi_gemm.quantize import check_float_dtype
-from fi_gemm.quantize.value import FP4S, check_blocks, scale_bytes
-from fi_gemm.shapes import by_shape, scale_shape
+from fi_gemm.quantize.value import FP4S, as_bytes, check_blocks, check_scale_bytes, in_elements
 
 BF16, FP32 = (torch.bfloat16,), (torch.float32,)
 Names = tuple[str, str]
@@ -55,10 +55,16 @@ def factors(name: str, value: Tensor, *shape: int) -> Tensor:
 
 def block_scaled(name: str, data: Tensor, scales: Tensor, format: str, transposed: bool = False) -> Prepared:
     """FP8 with fp32 scales, whose last two axes may be exchanged."""
-    shape = data.shape
-    needed = scale_shape(shape, format)
-    check_shape(name, scales, FP32, (*needed[:-2], needed[-1], needed[-2]) if transposed else needed)
+    shape = _check_block_scaled((name, format, transposed), data, scales)
     return Prepared(data, shape, format, scales.mT if transposed else scales)
+
+
+@once_per_shapes
+def _check_block_scaled(settings: tuple[str, str, bool], data: Tensor, scales: Tensor) -> torch.Size:
+    name, format, transposed = settings
+    needed = scale_shape(data.shape, format)
+    check_shape(name, scales, FP32, (*needed[:-2], needed[-1], needed[-2]) if transposed else needed)
+    return data.shape
 
 
 def groupwise(
@@ -86,31 +92,30 @@ def tiled(
 
     With `rows`, they are one matrix for that many rows, whatever the shape of the data.
     """
-    stored = check_tensor(names[0], data, FP4S if format in FP4_FORMATS else FP8S)
-    values, shape = _tiled_shapes(names[0], stored, format, layout, rows)
-    if isinstance(scales, Tensor) and scales.dtype is torch.float8_e4m3fn:
-        scales = scales.view(torch.uint8)  # engines label all byte scales so
-    else:
-        scales = scale_bytes(names[1], scales, format)
+    values, shape = _check_tiled((names, format, layout, rows), data, scales)
+    if not scales.is_contiguous():
+        raise ValueError(f"{names[1]} has its scales out of order in memory, but needs the layout {layout}")
+    data, scales = as_bytes(data) if format in FP4_FORMATS else data, as_bytes(scales)
+    return Prepared(data, values, format, scales if scales.shape == shape else scales.view(*shape), layout, factor)
+
+
+@once_per_shapes
+def _check_tiled(
+    settings: tuple[Names, str, str, int | None], data: Tensor, scales: Tensor
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Returns the shapes of the values, in elements, and of their scales."""
+    names, format, layout, rows = settings
+    values = in_elements(check_tensor(names[0], data, FP4S if format in FP4_FORMATS else FP8S), format)
+    check_blocks(names[0], values, format)
+    shape = scale_shape(values if rows is None else (rows, values[-1]), format, layout)
+    if not (isinstance(scales, Tensor) and scales.dtype is torch.float8_e4m3fn):  # engines label all byte scales so
+        check_scale_bytes(names[1], scales, format)
     if scales.numel() != math.prod(shape):
         raise ValueError(
             f"{names[1]} has {scales.numel()} scales, but needs {math.prod(shape)}: "
             f"{shape} in the layout {layout}, for blocks of {BLOCK_SIZES[format]}"
         )
-    if not scales.is_contiguous():
-        raise ValueError(f"{names[1]} has its scales out of order in memory, but needs the layout {layout}")
-    data = data.view(torch.uint8) if data.dtype is torch.float4_e2m1fn_x2 else data
-    return Prepared(data, values, format, scales if scales.shape == shape else scales.view(*shape), layout, factor)
-
-
-@by_shape
-def _tiled_shapes(
-    name: str, stored: torch.Size, format: str, layout: str, rows: int | None
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of the values, in elements, and of their scales."""
-    values = (*stored[:-1], stored[-1] * (2 if format in FP4_FORMATS else 1))
-    check_blocks(name, values, format)
-    return values, scale_shape(values if rows is None else (rows, values[-1]), format, layout)
+    return values, shape
 
 
 def shuffled(name: str, weight: Prepared) -> Prepared:
