@@ -422,6 +422,7 @@ def test_bad_arguments_are_named_and_nothing_is_written():
     out, single = torch.ones_like(cascade.prefix.q), partial(block_extend_attention_with_offset, q, k, v)
     batch = partial(batch_block_extend_cascade, *cascade.arguments, out=out)
     in_graph = partial(make_wrapper, "ragged", CPU, 4, True, ints(0, 1), ints(0, 1))
+    narrow_prefix = *cascade.arguments[:5], (cascade.prefix.k, cascade.prefix.v[..., :64]), *cascade.arguments[6:]
     for error, message, call in [
         (ValueError, "dllm_block_size is 0", partial(single, 0)),
         (ValueError, "dllm_block_size is -4", partial(block_extend_cascade, q, k, v, dllm_block_size=-4)),
@@ -438,7 +439,8 @@ def test_bad_arguments_are_named_and_nothing_is_written():
         (ValueError, "k_prefix has dtype", partial(block_extend_cascade, q, k, v, k.float(), v)),
         (ValueError, "v_prefix has shape", partial(block_extend_cascade, q, k, v, k[:0], v)),
         (ValueError, "v_current has shape", partial(block_extend_cascade, q, k, v[:1])),
-        (ValueError, "head size of v_current", partial(block_extend_cascade, q, k, v, k, v[..., :64])),
+        (ValueError, "^v_prefix .* of v_current", partial(block_extend_cascade, q, k, v, k, v[..., :64])),
+        (ValueError, "^paged_kv_cache's v .* of v_current", partial(batch_block_extend_cascade, *narrow_prefix)),
         (ValueError, "page_size is 8", partial(batch, 8)),
         (ValueError, "out has shape", partial(single, 4, out=out)),
         (ValueError, "q_offsets_buf has shape", partial(in_graph, ints(0, 0))),

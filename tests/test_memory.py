@@ -1,4 +1,4 @@
-"""`allocate` gives what `new_empty` would."""
+"""`allocate` gives what `new_empty` would, and `constant` what `new_full` would."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from fi_core import memory
-from fi_core.memory import allocate
+from fi_core.memory import allocate, constant
 
 each_shape = pytest.mark.parametrize(
     "shape", [(), (0,), (5,), (3, 0, 4), (2, 1, 3), [2, 3], torch.Size([4, 6]), (np.int64(7), 9)], ids=str
@@ -31,4 +31,25 @@ def test_the_gpus_layout_suits_the_same_allocator_on_the_cpu(shape):
 def test_a_fake_tensor_gets_a_fake_one(device):
     with FakeTensorMode():
         found = allocate(torch.empty(2, device=device), (3,), torch.float16)
-    assert isinstance(found, FakeTensor)
+        number = constant(found, 5)
+    assert isinstance(found, FakeTensor) and isinstance(number, FakeTensor)
+
+
+def test_constants_keep_their_values(device):
+    like, values = torch.empty(2, device=device), [*range(300), 2**29, 299, 0]
+    found = torch.cat([constant(like, value) for value in values])
+    assert (found.tolist(), found.dtype, found.device) == (values, torch.int32, like.device)
+
+
+@pytest.mark.gpu
+def test_a_constant_is_shared_within_a_stream_but_not_with_a_graph():
+    like, stream, graph = torch.empty(2, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    outside = constant(like, 7)
+    with torch.cuda.stream(stream):
+        first, second = constant(like, 7), constant(like, 7)
+    with torch.cuda.graph(graph, stream=stream):
+        captured = constant(like, 7)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert first is second and first is not outside and captured is not first
+    assert outside.item() == first.item() == captured.item() == 7

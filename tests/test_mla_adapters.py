@@ -491,6 +491,7 @@ def test_run_needs_a_plan(kind):
         ("xqa", dict(q=zeros(3, 1, 16, 128)), ValueError, rf"\(3, 1, 16, 128\) .* \(9, 64, 576\).*{SUPPORTED}"),
         ("xqa", dict(q=zeros(3, 2, 16, 576)), ValueError, "size 1 on axis 1"),
         ("xqa", dict(v_cache=zeros(9, 64, 576)), ValueError, "v_cache is another tensor"),
+        ("xqa", dict(k_cache=zeros(9, 64, 576).bfloat16()), ValueError, "^k_cache has dtype"),
         ("xqa", dict(page_size=32), ValueError, "page_size is 32"),
         ("xqa", dict(output=None), TypeError, "output is a NoneType"),
         ("cute_dsl", dict(q=zeros(3, 1, 8, 576)), ValueError, r"q .* end in \(16, 576\)"),

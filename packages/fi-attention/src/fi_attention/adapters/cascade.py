@@ -15,7 +15,7 @@ from fi_attention.adapters.options import (
 )
 from fi_attention.adapters.tables import Names, Tables, load_batch
 from fi_attention.kv_cache.layout import PagedCache, split_cache
-from fi_attention.merge import merge_state_in_place
+from fi_attention.merge import merge_checked_in_place
 from fi_core import flashinfer_api, public
 from fi_core.checks import check_integer
 
@@ -115,7 +115,7 @@ class MultiLevelCascadeAttentionWrapper:
         k, v = split_cache(paged_kv_cache, self._kv_layout)
         out, lse = self._levels[0].state(q, k, v)
         for level in self._levels[1:]:
-            merge_state_in_place(out, lse, *level.state(q, k, v))
+            merge_checked_in_place(out, lse, *level.state(q, k, v), None)
         return out
 
     begin_forward = plan

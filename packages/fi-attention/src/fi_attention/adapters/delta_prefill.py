@@ -8,6 +8,7 @@ from fi_attention.delta_prefill import prefill
 from fi_attention.delta_prefill.checks import check_states, check_tokens
 from fi_core import public
 from fi_core.checks import FLOATS, FP8S, INDICES, check_integer, check_or_allocate, check_shape, check_tensor
+from fi_core.memory import allocate
 from fi_core.remember import once_per_shapes
 
 _CHECKPOINT_UNIT = 64
@@ -53,7 +54,7 @@ def chunk_gated_delta_rule(
         output_state_indices, state_checkpoints, *checkpoint_indices,
     )  # fmt: skip
     if output_final_state and output_state is None:
-        output_state = q.new_empty(size=(sequences, heads, value_size, key_size), dtype=torch.float32)
+        output_state = allocate(q, (sequences, heads, value_size, key_size), torch.float32)
     scale = (scale is not None and as_float("scale", scale)) or key_size**-0.5
     output = check_or_allocate("output", output, q.dtype, (tokens, heads, value_size), v)
     final, pool = (output_state, None) if state_indices is None else (None, output_state)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fi_attention.gqa import MAX_HEAD_SIZE
-from fi_attention.gqa.arguments import ROW_DTYPES
-from fi_core.checks import FLOATS, FP8S, check_integer, one_element
+from fi_attention.gqa.arguments import CACHE_DTYPES, ROW_DTYPES
+from fi_core.checks import FLOATS, check_integer, one_element
 
 DType = torch.dtype | str | None
 Scale = float | Tensor
@@ -136,7 +136,7 @@ def planned_operands(
 ) -> Operands:
     """`sizes` holds `head_dim`, or `head_dim_qk` and `head_dim_vo`; and `page_size` if the cache is paged."""
     dtype = as_dtype("q_data_type", q_data_type, torch.float16, ROW_DTYPES)
-    kv_dtype = as_dtype("kv_data_type", kv_data_type, dtype, FP8S if dtype in FP8S else (dtype, *FP8S))
+    kv_dtype = as_dtype("kv_data_type", kv_data_type, dtype, CACHE_DTYPES[dtype])
     if o_data_type is None and dtype not in FLOATS:
         raise ValueError(f"q_data_type is {dtype}, but without an o_data_type it must have 16 bits")
     out_dtype = as_dtype("o_data_type", o_data_type, dtype, ROW_DTYPES)

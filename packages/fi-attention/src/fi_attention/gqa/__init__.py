@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from fi_attention.gqa import launch, reference
-from fi_attention.gqa.arguments import ROW_DTYPES, check_rows
+from fi_attention.gqa.arguments import CACHE_DTYPES, ROW_DTYPES, check_rows
 from fi_attention.gqa.batch import Batch
 from fi_attention.gqa.kernels.work import MAX_KEYS
 from fi_attention.gqa.mask import Mask, check_mask
 from fi_core import Operator, public
 from fi_core.callers import with_origin
-from fi_core.checks import FP8S, check_integer, check_tensor
+from fi_core.checks import check_integer, check_tensor
 
 MAX_HEAD_SIZE = 512
 _ONE_REQUEST, _NO_MASK = Batch(), Mask()
@@ -96,8 +96,7 @@ def attention(
         raise TypeError(f"batch is a {type(batch).__name__}, but must be a Batch or None")
     requests, q_indptr, kv_indptr, page_ids, last_page_len, kv_lens = batch
     tokens, heads, size = check_tensor("q", q, ROW_DTYPES, 3)
-    dtype = q.dtype
-    k_shape = check_tensor("k", k, FP8S if dtype in FP8S else (dtype, *FP8S), 3 if page_ids is None else 4)
+    k_shape = check_tensor("k", k, CACHE_DTYPES[q.dtype], 3 if page_ids is None else 4)
     v_shape = check_tensor("v", v, (k.dtype,), len(k_shape))
     kv_heads, v_size = k_shape[-2], v_shape[-1]
 

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from fi_core.callers import with_origin
-from fi_core.checks import FLOATS, check_or_allocate, check_shape, one_element
+from fi_core.checks import FLOATS, FP8S, check_or_allocate, check_shape, one_element
 
 ROW_DTYPES = (*FLOATS, torch.float8_e4m3fn)  # of q and out
+CACHE_DTYPES = {dtype: FP8S if dtype in FP8S else (dtype, *FP8S) for dtype in ROW_DTYPES}  # by the dtype of q
 
 
 def check_rows(
@@ -44,8 +45,6 @@ def check_rows(
     if out_dtype not in ROW_DTYPES:
         raise ValueError(f"out has dtype {out_dtype}, but needs {' or '.join(map(str, ROW_DTYPES))}")
     out = check_or_allocate("out", out, out_dtype, shape, q)
-    if lse is not None:
-        check_shape("lse", lse, (torch.float32,), (tokens, heads))
-    elif return_lse:
-        lse = q.new_empty(size=(tokens, heads), dtype=torch.float32)
+    if return_lse or lse is not None:
+        lse = check_or_allocate("lse", lse, torch.float32, (tokens, heads), q)
     return scale, out_scale, device_scale, device_out_scale, out, None if out_dtype is dtype else out_dtype, lse

@@ -96,7 +96,7 @@ def get_seq_lens(kv_indptr: torch.Tensor, kv_last_page_len: torch.Tensor, page_s
     if page_size < 1:
         raise ValueError(f"page_size is {page_size}, but must be at least 1")
     pages = kv_indptr.diff()
-    return torch.where(pages > 0, (pages - 1) * page_size + kv_last_page_len, 0)
+    return kv_last_page_len.add(pages - 1, alpha=page_size).masked_fill_(pages <= 0, 0)
 
 
 @public

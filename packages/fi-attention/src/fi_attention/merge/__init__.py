@@ -12,7 +12,7 @@ _LSE = (torch.float32,)
 _merge_state = Operator(
     "merge_state", reference=reference.merge_state, launcher=launch.merge_state, writes=["v_out", "s_out"]
 )
-_merge_state_in_place = Operator(
+merge_checked_in_place = Operator(
     "merge_state_in_place",
     reference=reference.merge_state_in_place,
     launcher=launch.merge_state_in_place,
@@ -41,7 +41,7 @@ def merge_state_in_place(v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor,
     shape, _ = _check_pair(("v", "s", "v_other", "s_other"), v, s, v_other, s_other)
     if mask is not None:
         check_shape("mask", mask, (torch.bool,), (shape[0],))
-    _merge_state_in_place(v, s, v_other, s_other, mask)
+    merge_checked_in_place(v, s, v_other, s_other, mask)
 
 
 @public

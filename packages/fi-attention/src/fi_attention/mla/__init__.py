@@ -6,7 +6,7 @@ from typing import Literal, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from fi_attention.gqa.arguments import ROW_DTYPES, check_rows
+from fi_attention.gqa.arguments import CACHE_DTYPES, ROW_DTYPES, check_rows
 from fi_attention.gqa.batch import Batch
 from fi_attention.mla import launch, reference
 from fi_attention.mla.dimensions import LATENT_SIZES, SIZES_BY_WIDTH
@@ -128,8 +128,7 @@ def latent_attention(
     for padding. The other options are those of `attention`.
     """
     q_latent, q_rope, (tokens, heads, _), sizes = _split("q", q, ROW_DTYPES)
-    dtype = q_latent.dtype
-    k, k_rope, cache_shape, cache_sizes = _split("cache", cache, FP8S if dtype in FP8S else (dtype, *FP8S))
+    k, k_rope, cache_shape, cache_sizes = _split("cache", cache, CACHE_DTYPES[q_latent.dtype])
     if sizes != cache_sizes or sizes not in LATENT_SIZES:
         raise _size_error(q, cache, sizes == cache_sizes or sum(sizes) == sum(cache_sizes))
     if cache_shape[1] == 0:

@@ -11,6 +11,7 @@ from fi_core.comm.enums import AllReduceFusionPattern as Pattern
 from fi_core.comm.operator import check_apart, check_devices, collective
 from fi_core.comm.quantized import fp4_result, fp8_result
 from fi_core.comm.workspace import AllReduceFusionWorkspace
+from fi_core.memory import allocate
 from fi_core.ops.norm.operators import fused_add_rmsnorm, norm
 
 
@@ -105,7 +106,7 @@ def allreduce_fusion(
 
     # A caller's norm_out may be a view of residual_in, which is still to be read, unless that is the other output.
     is_free = not options and (norm_out is None or (norm_out is input and residual_out is residual_in))
-    total = out if is_free else input.new_empty(shape)
+    total = out if is_free else allocate(input, shape, input.dtype)
     _sum(input, total, workspace, fp32_acc)
     if residual_out is not residual_in:
         residual_out.detach().copy_(residual_in.detach())

@@ -8,7 +8,7 @@ from torch import Tensor
 from fi_attention import Batch, Mask, attention, get_seq_lens, merge_state_in_place
 from fi_attention.adapters import MAX_POSITION, PagedCache, Result, as_cap, check_restated, product, split_cache
 from fi_core import public
-from fi_core.checks import FLOATS, FP8S, INDICES, check_integer, check_or_allocate, check_shape, check_tensor
+from fi_core.checks import FLOATS, FP8S, INDICES, check_integer, check_shape, check_tensor
 from fi_dllm.adapters.offsets import checked_block_size, mask_of_one
 
 
@@ -42,7 +42,7 @@ def block_extend_attention_with_offset(
 
     `q` is `[queries, heads, size]` and starts at position `q_offset`. `k` and `v` start at `kv_offset`.
     """
-    _check_ragged(q, k=k, v=v)
+    _check_ragged(q, "k", k, "v", v)
     q_offset = check_integer("q_offset", q_offset, 0, MAX_POSITION)
     kv_offset = check_integer("kv_offset", kv_offset, 0, MAX_POSITION)
     keys = _Keys(k, v, mask=mask_of_one(checked_block_size(dllm_block_size), q_offset, kv_offset, q))
@@ -69,11 +69,11 @@ def block_extend_cascade(
     out: Tensor | None = None,
 ) -> Result:
     """Return the block attention of one request whose queries and current keys start where its prefix ends."""
-    _check_ragged(q, k_current=k_current, v_current=v_current)
+    _check_ragged(q, "k_current", k_current, "v_current", v_current)
     prefix, start = None, 0
     if _all_or_none(k_prefix=k_prefix, v_prefix=v_prefix):
         assert k_prefix is not None and v_prefix is not None
-        _check_ragged(q, k_prefix=k_prefix, v_prefix=v_prefix)
+        _check_ragged(q, "k_prefix", k_prefix, "v_prefix", v_prefix)
         start = k_prefix.shape[0]
         if start:
             # No query precedes a key of the prefix, so it needs no mask, even if it ends inside a block.
@@ -161,11 +161,11 @@ def sglang_style_cascade_attention(
     return _attend(q, current, prefix, sm_scale, logits_soft_cap, *scales, out, return_lse)
 
 
-def _check_ragged(q: Tensor, **keys_and_values: Tensor) -> None:
+def _check_ragged(q: Tensor, k_name: str, k: Tensor, v_name: str, v: Tensor) -> None:
     check_tensor("q", q, FLOATS, 3)
-    k_shape, v_shape = (check_tensor(name, tensor, (q.dtype, *FP8S), 3) for name, tensor in keys_and_values.items())
-    if k_shape[:2] != v_shape[:2]:
-        k_name, v_name = keys_and_values
+    dtypes = q.dtype, *FP8S
+    k_shape, v_shape = check_tensor(k_name, k, dtypes, 3), check_tensor(v_name, v, dtypes, 3)
+    if k_shape[0] != v_shape[0] or k_shape[1] != v_shape[1]:
         raise ValueError(f"{v_name} has shape {tuple(v_shape)}, but must start as {k_name} does, {tuple(k_shape[:2])}")
 
 
@@ -177,7 +177,7 @@ def _all_or_none(**parts: object) -> bool:
 
 
 def _current(q: Tensor, k: Tensor, v: Tensor, qo_indptr: Tensor, kv_indptr: Tensor) -> _Keys:
-    _check_ragged(q, k_current=k, v_current=v)
+    _check_ragged(q, "k_current", k, "v_current", v)
     check_shape("kv_curr_indptr", kv_indptr, INDICES, check_tensor("qo_indptr", qo_indptr, INDICES, 1))
     return _Keys(k, v, Batch.ragged(kv_indptr, qo_indptr))
 
@@ -215,27 +215,27 @@ def _attend(
     """Each pair of scales is that of k and of v. The prefix has the current keys' unless it is given its own."""
     soft_cap = as_cap(logits_soft_cap) or None
     if sm_scale is None:
-        sm_scale = max(q.shape[2], 1) ** -0.5  # `attention` refuses size 0
-    out = check_or_allocate("out", out, q.dtype, (*q.shape[:2], current.v.shape[-1]), q)
+        sm_scale = (q.shape[2] or 1) ** -0.5  # `attention` refuses size 0
 
-    def attend(keys: _Keys, k_scale: float | None, v_scale: float | None, out: Tensor, lse: Tensor | None) -> None:
+    def attend(keys: _Keys, k_scale: float | None, v_scale: float | None, out: Tensor | None, with_lse: bool) -> Result:
         k, v, batch, mask = keys
-        scale, out_scale = product(sm_scale=sm_scale, k_scale=k_scale), product(v_scale=v_scale)
-        attention(q, k, v, batch, mask=mask, soft_cap=soft_cap, scale=scale, out_scale=out_scale, out=out, lse=lse)
+        return attention(
+            q, k, v, batch, mask=mask, soft_cap=soft_cap, scale=product(sm_scale=sm_scale, k_scale=k_scale),
+            out_scale=product(v_scale=v_scale), out=out, out_dtype=q.dtype, return_lse=with_lse,
+        )  # fmt: skip
 
     if prefix is None:
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-        attend(current, *scales, out, lse)
-        return out if lse is None else (out, lse)
+        return attend(current, *scales, out, return_lse)
     if prefix.v.shape[-2:] != current.v.shape[-2:]:
+        name = "v_prefix" if prefix.batch is None else "paged_kv_cache's v"
         raise ValueError(
-            f"the prefix's values have shape {tuple(prefix.v.shape)}, "
-            f"but need the heads and head size of v_current, {tuple(current.v.shape)}"
+            f"{name} has shape {tuple(prefix.v.shape)}, "
+            f"but needs the heads and head size of v_current, {tuple(current.v.shape)}"
         )
-    k_scale, v_scale = (shared if own is None else own for own, shared in zip(prefix_scales, scales, strict=True))
-    prefix_out = out.new_empty(out.shape)
-    lse, prefix_lse = (q.new_empty(q.shape[:2], dtype=torch.float32) for _ in range(2))
-    attend(prefix, k_scale, v_scale, prefix_out, prefix_lse)  # first, so that a bad prefix leaves `out` as it was
-    attend(current, *scales, out, lse)
+    k_scale = scales[0] if prefix_scales[0] is None else prefix_scales[0]
+    v_scale = scales[1] if prefix_scales[1] is None else prefix_scales[1]
+    # First, so that a bad prefix leaves `out` as it was.
+    prefix_out, prefix_lse = attend(prefix, k_scale, v_scale, None, True)
+    out, lse = attend(current, *scales, out, True)
     merge_state_in_place(out, lse, prefix_out, prefix_lse)
     return (out, lse) if return_lse else out

@@ -6,6 +6,7 @@ from torch import Tensor
 from fi_attention import Mask, get_seq_lens
 from fi_attention.adapters import MAX_POSITION, Tables, fill_buffer, on_device
 from fi_core.checks import INDICES, check_integer, check_shape
+from fi_core.memory import constant
 
 
 def checked_block_size(dllm_block_size: int) -> int:
@@ -14,8 +15,8 @@ def checked_block_size(dllm_block_size: int) -> int:
 
 def mask_of_one(block: int, q_offset: int, kv_offset: int, q: Tensor) -> Mask:
     """Even offsets that change nothing are passed: a call without them takes another kernel."""
-    # A fill takes its value as an argument. A copy from the host would wait, and could not be captured.
-    return Mask(block, q.new_full((1,), q_offset, dtype=torch.int32), q.new_full((1,), kv_offset, dtype=torch.int32))
+    first_query = constant(q, q_offset)
+    return Mask(block, first_query, first_query if kv_offset == q_offset else constant(q, kv_offset))
 
 
 def load(name: str, offsets: Tensor | None, requests: int, device: torch.device) -> Tensor | None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fi_core import Operator, public
 from fi_core.checks import FLOATS, INDICES, check_integer, check_or_allocate, check_shape, check_tensor
+from fi_core.memory import allocate
 from fi_core.ops.sampling.arguments import Seeds, check_seeds, number_or_tensor
 from fi_dllm.denoise import launch, reference
 from fi_dllm.denoise.rule import Rule
@@ -59,8 +60,8 @@ def propose(
     shape, mask_id = _check_logits(logits, tokens, mask_id)
     dtype = torch.int32 if tokens is None else tokens.dtype
     if out is None:
-        floats = [logits.new_empty(shape, dtype=torch.float32) for _ in range(2)]
-        out = Proposal(logits.new_empty(shape, dtype=dtype), *floats)
+        confidence, entropy = allocate(logits, shape, torch.float32), allocate(logits, shape, torch.float32)
+        out = Proposal(allocate(logits, shape, dtype), confidence, entropy)
     else:
         _check_proposal("out", out, (dtype,), shape)
     _propose(logits, tokens, mask_id, *_check_sampling(logits, temperature, generator, seed, offset), *out)

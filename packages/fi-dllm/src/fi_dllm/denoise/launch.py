@@ -191,8 +191,8 @@ def denoise_step(
         return gpu.launch(kernels.finish, (requests, 1, 1), *shared, candidates, confidence, entropy, *rule)
 
     if candidates is None or confidence is None or entropy is None:
-        candidates = logits.new_empty(requests, block, dtype=dtypes[0])
-        confidence, entropy = logits.new_empty(2, requests, block, dtype=torch.float32)
+        candidates = gpu.scratch(logits, requests, block, dtype=dtypes[0] or torch.int32)
+        confidence, entropy = gpu.scratch(logits, requests, block), gpu.scratch(logits, requests, block)
     proposal, grid = (candidates, confidence, entropy), (requests * ceil_div(block, kernels.positions), 1, 1)
     if is_sampled:
         gpu.launch(kernels.finish, grid, *shared, temperature, temperatures, seed, seeds, offset, offsets, *proposal)

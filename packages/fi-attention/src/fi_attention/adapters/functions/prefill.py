@@ -24,7 +24,8 @@ from fi_attention.gqa.arguments import ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.kv_cache.layout import PagedCache
 from fi_core import public
-from fi_core.checks import FP8S, check_or_allocate, check_shape, check_tensor
+from fi_core.checks import FP8S, check_integer, check_or_allocate, check_shape, check_tensor
+from fi_core.memory import allocate
 
 _FP32 = torch.float32
 
@@ -190,12 +191,13 @@ def trtllm_ragged_attention_deepseek(
     """`trtllm_batch_context_with_kv_cache` over ragged keys. For FP8 queries, the output defaults to bf16."""
     refuse_unimplemented(skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
     check_tensor("query", query, ROW_DTYPES, 3)
-    kv_indptr = counts("cum_seq_lens_kv", cum_seq_lens_kv, batch_size + 1)
+    requests = check_integer("batch_size", batch_size, 0)
+    kv_indptr = counts("cum_seq_lens_kv", cum_seq_lens_kv, requests + 1)
     return attention(
         query,
         key,
         value,
-        Batch.ragged(kv_indptr, counts("cum_seq_lens_q", cum_seq_lens_q, batch_size + 1)),
+        Batch(requests, counts("cum_seq_lens_q", cum_seq_lens_q, requests + 1), kv_indptr),
         causal=is_causal,
         window=window_of(window_left),
         sinks=attention_sinks,
@@ -239,7 +241,7 @@ def fmha_v2_prefill_deepseek(
     rows = output_rows("out", out, (requests, seq_len, num_heads, value.shape[3]))
     if return_lse or lse is not None:
         lse = check_or_allocate("lse", lse, _FP32, (requests, seq_len, num_heads, 2), query)
-    log_sums = None if lse is None else query.new_empty((requests * seq_len, num_heads), dtype=_FP32)
+    log_sums = None if lse is None else allocate(query, (requests * seq_len, num_heads), _FP32)
     result = attention(
         query.flatten(0, 1),
         key.flatten(0, 1),

@@ -11,16 +11,15 @@ from fi_attention.adapters.base import Result
 from fi_attention.adapters.functions.arguments import check_restated, counts, output_rows, table_batch
 from fi_attention.adapters.mla.layer import Layer, check_planned, planned_layer, result_dtype
 from fi_attention.adapters.options import DType, Scale, as_dtype, check_choice, product, refuse_unimplemented
-from fi_attention.gqa.arguments import ROW_DTYPES
+from fi_attention.gqa.arguments import CACHE_DTYPES, ROW_DTYPES
 from fi_attention.gqa.batch import Batch
 from fi_attention.mla import latent_attention
 from fi_attention.mla.dimensions import LATENT_SIZES, SIZES_BY_WIDTH, check_latent_sizes
 from fi_core import flashinfer_api, public
 from fi_core.callers import with_origin
-from fi_core.checks import FLOATS, FP8S, INDICES, check_integer, check_shape, check_tensor
+from fi_core.checks import INDICES, check_integer, check_shape, check_tensor
 
 Sinks = Tensor | Sequence[Tensor] | None
-_CACHE_DTYPES = (*FLOATS, *FP8S)
 _TABLE_NAMES = ("block_tables", "seq_lens", "cum_seq_lens_q")
 
 
@@ -28,7 +27,7 @@ def _checked_inputs(query: Tensor, rank: int, kv_cache: Tensor, latent: int, rop
     """The query's shape, and the cache without the axis of its one head."""
     check_latent_sizes("kv_lora_rank and qk_rope_head_dim", latent, rope)
     shape = check_tensor("query", query, ROW_DTYPES, rank)
-    cache_shape = check_tensor("kv_cache", kv_cache, _CACHE_DTYPES, 3, 4)
+    cache_shape = check_tensor("kv_cache", kv_cache, CACHE_DTYPES[query.dtype], 3, 4)
     if not shape[-1] == cache_shape[-1] == latent + rope:
         raise ValueError(
             f"query has shape {tuple(shape)} and kv_cache {tuple(cache_shape)}, "
@@ -227,7 +226,7 @@ def xqa_mla(
     Scores are scaled by `q_scale * kv_scale`, with no `1 / sqrt(size)`, and the output by `kv_scale`.
     """
     shape = check_tensor("q", q, ROW_DTYPES, 4)
-    cache_shape = check_tensor("k_cache", k_cache, _CACHE_DTYPES, 2, 3, 4)
+    cache_shape = check_tensor("k_cache", k_cache, CACHE_DTYPES[q.dtype], 2, 3, 4)
     width = shape[3]
     if shape[1] != 1 or width not in SIZES_BY_WIDTH or cache_shape[-1] != width:
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fi_attention.adapters.options import DType, as_dtype
-from fi_attention.gqa.arguments import ROW_DTYPES
+from fi_attention.gqa.arguments import CACHE_DTYPES, ROW_DTYPES
 from fi_attention.mla.dimensions import check_latent_sizes
 from fi_core.checks import FP8S, check_integer, check_tensor
 
@@ -26,7 +26,7 @@ def planned_layer(
 ) -> Layer:
     """`q_name` is the caller's name for `q_type`, and `sizes` holds the latent and rope sizes under theirs."""
     q_dtype = as_dtype(q_name, q_type, torch.bfloat16, ROW_DTYPES)
-    kv_dtype = as_dtype("kv_data_type", kv_type, q_dtype, FP8S if q_dtype in FP8S else (q_dtype, *FP8S))
+    kv_dtype = as_dtype("kv_data_type", kv_type, q_dtype, CACHE_DTYPES[q_dtype])
     latent, rope = (check_integer(name, size) for name, size in sizes.items())
     check_latent_sizes(" and ".join(sizes), latent, rope)
     heads, page_size = check_integer("num_heads", num_heads, 1), check_integer("page_size", page_size, 1)
