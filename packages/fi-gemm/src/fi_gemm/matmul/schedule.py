@@ -122,7 +122,8 @@ def _nanoseconds(card: Card, operands: Operands, sizes: Sizes, tiling: Tiling, p
     if operands.promotes:
         clocks *= 2.1 if tiling.is_swapped else 1.2
     multiplying = features / 64 * depth * operands.x_bits / 256 * clocks / 1.54
-    leaving = multiplied * features / (300 if tiling.is_persistent else 6) + 650 * (parts > 1)
+    stored = multiplied / 4 if sizes.grouping == "masked" else multiplied  # most of a group's room is usually empty
+    leaving = stored * features / (300 if tiling.is_persistent else 6) + 650 * (parts > 1)
 
     # The busiest SM. Two blocks on it fill each other's gaps.
     blocks = down * ceil_div(sizes.width, features * tiling.sharers) * tiling.sharers * parts
