@@ -278,6 +278,19 @@ def test_seq_lens_are_zero_without_pages(device):
     assert (lengths.tolist(), lengths.dtype) == ([21, 0, 16], torch.int32)
     with pytest.raises(ValueError, match="page_size is 0"):
         get_seq_lens(ints([0]), ints([]), 0)
+    with pytest.raises(TypeError, match="page_size is a float"):
+        get_seq_lens(ints([0]), ints([]), 16.0)
+
+
+def test_the_number_of_new_tokens_may_be_a_tensor_that_changes(device):
+    indptr, lengths = ints([0, 2], device), ints([9], device)
+    nnz = indptr[-1]
+    for count in (2, 5):
+        indptr[-1] = count
+        _, positions = get_batch_indices_positions(indptr, lengths, nnz)
+        assert positions.tolist() == list(range(9 - count, 9))
+    with pytest.raises(TypeError, match="nnz is a float"):
+        get_batch_indices_positions(indptr, lengths, 5.0)
 
 
 @pytest.mark.parametrize("added", [[], [1], [0, 3, 0, 0, 200, 1, 0], [1] * 37], ids=len)

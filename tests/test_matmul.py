@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import fi_core
 import fi_gemm
@@ -260,6 +261,14 @@ def test_fp16_rows_meet_every_code_at_every_scale_that_fp16_holds(least, fits, a
     problem = Problem(MXFP4._replace(dtype=FP16, out=FP32), 64, 256, 64, any_device, edit_x=pick_columns, edit_w=count)
     assert problem.w.fits_fp16 is fits
     assert torch.equal(problem.run().double(), problem.exact())
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+def test_a_fake_weight_is_prepared_but_not_taken_to_fit_fp16():
+    with FakeTensorMode():
+        data, scales = (torch.empty(64, size, dtype=torch.uint8) for size in (32, 2))
+        weight = fi_gemm.prepare(fi_gemm.Quantized("mxfp4", data, scales))
+    assert weight.shape == (64, 64) and not weight.fits_fp16
 
 
 @pytest.mark.parametrize("form", [MXFP4, FP8_BLOCKS, *(Form(w=Side(format)) for format in BYTE_BLOCKS)], ids=str)

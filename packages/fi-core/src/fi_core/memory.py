@@ -14,7 +14,7 @@ _empty_on_current_device: Callable[..., Tensor] = torch._C._dynamo.guards._empty
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An empty, contiguous tensor on the device of `like`."""
+    """An empty, contiguous tensor on the device of `like`. Sizes are cached, so none may be a tensor."""
     # A subclass, such as a fake tensor, makes its own kind.
     if not is_compiling() and type(like) is Tensor and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
         sizes, strides = _contiguous(*shape)

@@ -93,8 +93,7 @@ def append_paged_mla_kv_cache(
 def get_seq_lens(kv_indptr: torch.Tensor, kv_last_page_len: torch.Tensor, page_size: int) -> torch.Tensor:
     """Return how many tokens each request has in the cache. One with no pages has none."""
     _check_indptr("kv_indptr", kv_indptr, "kv_last_page_len", kv_last_page_len)
-    if page_size < 1:
-        raise ValueError(f"page_size is {page_size}, but must be at least 1")
+    page_size = check_integer("page_size", page_size, 1)
     pages = kv_indptr.diff()
     return kv_last_page_len.add(pages - 1, alpha=page_size).masked_fill_(pages <= 0, 0)
 
@@ -113,8 +112,7 @@ def get_batch_indices_positions(
     request is padding: batch index -1, position 0.
     """
     _check_indptr("append_indptr", append_indptr, "seq_lens", seq_lens)
-    if nnz < 0:
-        raise ValueError(f"nnz is {nnz}, but must be at least 0")
+    nnz = check_integer("nnz", nnz.item() if isinstance(nnz, torch.Tensor) else nnz, 0)  # as `append_indptr[-1]` is
     batch_indices = _index_output("batch_indices", batch_indices, nnz, seq_lens)
     positions = _index_output("positions", positions, nnz, seq_lens)
     _locate_tokens(append_indptr, seq_lens, batch_indices, positions)

@@ -86,8 +86,9 @@ def _rebase(scales: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _fits_fp16(data: Tensor, scales: Tensor) -> bool:
-    """After `_rebase` none is too large. The answer waits for the device, which a compiler or a capture cannot."""
-    if torch.compiler.is_compiling() or (data.is_cuda and torch.cuda.is_current_stream_capturing()):
+    """After `_rebase` none is too large. The answer waits for the device, which a tracer or a capture cannot."""
+    is_traced = torch.compiler.is_compiling() or type(data) is not Tensor  # such as a fake tensor
+    if is_traced or (data.is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
     has_values = torch.unflatten(data & 0x77, -1, (-1, 16)).amax(-1) > 0
     return data.is_meta or not (has_values & (scales < _LEAST_FP16_CODE)).any()
