@@ -22,10 +22,15 @@ def test_a_new_tensor_is_like_torchs_own(shape, device):
 
 
 @each_shape
-def test_the_gpus_layout_suits_the_same_allocator_on_the_cpu(shape):
-    found = torch._C._dynamo.guards._empty_strided_cpu(*memory._contiguous(*shape), torch.int16)
-    wanted = torch.empty(shape)
-    assert (found.shape, found.stride()) == (wanted.shape, wanted.stride())
+def test_the_gpus_strides_are_torchs_own(shape):
+    assert memory._strides(tuple(shape)) == torch.empty(shape).stride()
+
+
+def test_a_size_in_a_tensor_is_read_anew(device):
+    like, size = torch.empty(2, device=device), torch.tensor(3)
+    first = allocate(like, (size,), torch.int16)
+    second = allocate(like, (size.fill_(5),), torch.int16)
+    assert (len(first), len(second)) == (3, 5)
 
 
 def test_a_fake_tensor_gets_a_fake_one(device):

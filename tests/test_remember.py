@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fi_core
-from fi_core import memory, remember
+from fi_core import remember
 from fi_core.checks import FLOATS, check_tensor
 
 
@@ -56,4 +56,4 @@ def test_scratch_is_laid_out_as_torch_would(shape, device):
     like = torch.empty(1, device=device)
     scratch = fi_core.Gpu(fi_core.CARDS["h100"]).scratch(like, *shape, dtype=torch.int32)
     assert (scratch.shape, scratch.dtype, scratch.device) == (shape, torch.int32, like.device)
-    assert scratch.stride() == memory._contiguous(*shape)[1] == torch.empty(shape).stride()
+    assert scratch.stride() == torch.empty(shape).stride()

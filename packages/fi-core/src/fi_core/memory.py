@@ -14,11 +14,11 @@ _empty_on_current_device: Callable[..., Tensor] = torch._C._dynamo.guards._empty
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An empty, contiguous tensor on the device of `like`. Sizes are cached, so none may be a tensor."""
+    """An empty, contiguous tensor on the device of `like`."""
     # A subclass, such as a fake tensor, makes its own kind.
     if not is_compiling() and type(like) is Tensor and like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
-        sizes, strides = _contiguous(*shape)
-        return _empty_on_current_device(sizes, strides, dtype)
+        sizes = tuple(map(operator.index, shape))  # a size given as a tensor would be cached by its identity
+        return _empty_on_current_device(sizes, _strides(sizes), dtype)
     return like.new_empty(size=shape, dtype=dtype)  # by keyword, torch parses a shape a microsecond sooner
 
 
@@ -39,7 +39,5 @@ def _shared_constant(value: int, device: int, stream: int) -> Tensor:
 
 
 @functools.lru_cache(4096)
-def _contiguous(*shape: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The sizes and the strides, as the plain tuples of plain integers that the allocator takes."""
-    sizes = tuple(map(operator.index, shape))
-    return sizes, tuple(math.prod(max(size, 1) for size in sizes[axis + 1 :]) for axis in range(len(sizes)))
+def _strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in sizes[axis + 1 :]) for axis in range(len(sizes)))

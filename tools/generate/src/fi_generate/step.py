@@ -105,7 +105,7 @@ class StepBuffer:
         kv_indptr, lengths, stops, sampling = [0], [], [], []
         for request, start, stop in chunks:
             tokens += request.tokens[start:stop]
-            page_ids += request.pages[: -(-stop // page_size)]
+            page_ids += request.pages[: self._limits.pages_for(stop)]
             kv_indptr.append(len(page_ids))
             lengths.append(stop - start)
             stops.append(stop)
