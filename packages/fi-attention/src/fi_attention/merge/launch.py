@@ -14,12 +14,17 @@ _MANY_STATES = 16
 
 def _tiling(card: Card, rows: int, states: int, columns: int) -> tuple[dict[str, int], int]:
     """The kernel's constants, and its warps."""
-    if states >= _MANY_STATES and rows <= 16 * states:  # so few rows load in parallel only if a tile has many states
+    # A few long stacks load in parallel only if a tile holds several states of one row.
+    is_long = states >= _MANY_STATES and rows <= 32 * states
+    if is_long and rows <= 4 * states:
         return dict(PARTS=_MOST_COLUMNS // max(columns, 16), ROWS=1, TOGETHER=2), 4
     # A small merge is all latency, and a lone warp waits for no other.
     is_small = rows * columns <= 4 * states * card.sm_count * _WARP_ELEMENTS
     warps = max(1 if is_small else 4, columns // _WARP_ELEMENTS)
-    return dict(PARTS=1, ROWS=warps * _WARP_ELEMENTS // max(columns, 8), TOGETHER=4 if is_small else 2), warps
+    lines = warps * _WARP_ELEMENTS // max(columns, 8)
+    if is_long:
+        return dict(PARTS=lines, ROWS=1, TOGETHER=8), warps
+    return dict(PARTS=1, ROWS=lines, TOGETHER=4 if is_small else 2), warps
 
 
 @functools.lru_cache(4096)
