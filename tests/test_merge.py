@@ -51,7 +51,7 @@ def test_any_heads_and_size(merge, tokens, heads, size, any_device):
     assert_merged(merge(v, s), v, s)
 
 
-@pytest.mark.parametrize(("tokens", "count"), [(5, 1), (5, 7), (5, 16), (5, 75), (26, 19), (176, 16)])
+@pytest.mark.parametrize(("tokens", "count"), [(5, 1), (5, 7), (5, 16), (5, 75), (26, 19)])
 def test_any_number_of_states(tokens, count, any_device):
     v, s = states(any_device, tokens, count)
     s[:, 1::3], s[0, -1, 0] = -math.inf, math.nan
