@@ -12,7 +12,7 @@ from fi_core.formats import scale_shape
 from fi_gemm.adapters.rearrangements import shuffle_order
 from fi_gemm.quantize import Quantized, check_float_dtype, checked_global_scale, dequantize
 from fi_gemm.quantize.operators import encode, rearrange
-from fi_gemm.quantize.value import FP4S, as_bytes, check_blocks, check_scale_bytes
+from fi_gemm.quantize.value import FP4S, as_bytes, check_blocks, check_scale_bytes, in_elements
 
 
 class SfLayout(enum.IntEnum):
@@ -123,7 +123,7 @@ def mxfp4_quantize(
 def _fp4_value(names: tuple[str, str], data: Tensor, scales: Tensor, format: str, layout: str) -> tuple[Tensor, Tensor]:
     """Checked data, and its scales in the shape that `Quantized` needs, whatever their nominal one."""
     shape = check_tensor(names[0], data, FP4S)
-    check_blocks(names[0], [*shape[:-1], *(2 * size for size in shape[-1:])], format)
+    check_blocks(names[0], in_elements(shape, format), format)
     check_scale_bytes(names[1], scales, format)
     scales, outer = as_bytes(scales), shape[:-1] if layout == "linear" else [math.prod(shape[:-1])]
     wanted = scale_shape((*outer, 2 * shape[-1]), format, layout)

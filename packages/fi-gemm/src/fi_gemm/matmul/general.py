@@ -11,7 +11,7 @@ from fi_core.checks import MAX_COUNT, check_size
 from fi_core.formats import FP4_FORMATS
 from fi_core.jit.spec import Argument
 from fi_core.sizes import ceil_div, next_power_of_2
-from fi_gemm.matmul.piece import Piece, Shaping, most_tiles
+from fi_gemm.matmul.piece import Piece, Shaping
 
 _KERNELS = "fi_gemm.matmul.kernels.general"
 _GROUPS_IN_A_BLOCK = 32
@@ -49,7 +49,7 @@ def plan(gpu: Gpu, piece: Piece, tile_rows: int) -> Tensor | None:
         return piece.tiles
     x, indptr, counts, weight_ids, groups = piece.x, piece.indptr, piece.counts, piece.weight_ids, piece.groups
     rows = x.shape[-2]
-    tiles = gpu.scratch(x, 1 + most_tiles(rows, groups, indptr is not None, tile_rows), 4, dtype=torch.int32)
+    tiles = gpu.scratch(x, 1 + piece.most_tiles(tile_rows), 4, dtype=torch.int32)
     spec = _planner(gpu.card.arch, *[None if table is None else table.dtype for table in (indptr, counts, weight_ids)])
     gpu.launch(
         spec, (ceil_div(groups, _GROUPS_IN_A_BLOCK), 1, 1), indptr, counts, weight_ids, tiles,

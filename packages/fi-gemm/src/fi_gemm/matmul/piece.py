@@ -85,7 +85,7 @@ class Piece(NamedTuple):
     @property
     def is_listed(self) -> bool:
         """Whether its tiles depend on values on the device, and so come from a list."""
-        return not (self.indptr is self.tiles is self.counts is self.weight_ids is None)
+        return self.is_ragged or self.counts is not None or self.weight_ids is not None
 
     def most_tiles(self, tile_rows: int) -> int:
         return most_tiles(self.out.shape[-2], self.groups, self.is_ragged, tile_rows)

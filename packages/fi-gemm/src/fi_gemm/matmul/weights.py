@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fi_core import flashinfer_api
+from fi_core.cards import is_capturing
 from fi_core.checks import FLOATS, check_tensor
 from fi_core.formats import BYTE_SCALE_FORMATS, FP4_FORMATS, linear_scales, pack_fp4, tile_scales, unpack_fp4
 from fi_gemm.quantize import Quantized
@@ -88,7 +89,7 @@ def _rebase(scales: Tensor) -> tuple[Tensor, Tensor]:
 def _fits_fp16(data: Tensor, scales: Tensor) -> bool:
     """After `_rebase` none is too large. The answer waits for the device, which a tracer or a capture cannot."""
     is_traced = torch.compiler.is_compiling() or type(data) is not Tensor  # such as a fake tensor
-    if is_traced or (data.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_traced or (data.is_cuda and is_capturing()):
         return False
     has_values = torch.unflatten(data & 0x77, -1, (-1, 16)).amax(-1) > 0
     return data.is_meta or not (has_values & (scales < _LEAST_FP16_CODE)).any()

@@ -8,6 +8,7 @@ from torch import Tensor
 from fi_core import Operator, public
 from fi_core.checks import FLOATS, INDICES, check_or_allocate, check_shape, check_tensor
 from fi_core.formats import BYTE_SCALE_FORMATS
+from fi_core.memory import allocate
 from fi_gemm import Quantized
 from fi_moe.experts import launch, reference
 from fi_moe.experts.weights import Experts
@@ -150,8 +151,8 @@ def make_sum(
 
 def make_rows(hidden: Hidden, experts: Experts, top_k: int, dtype: torch.dtype | None = None) -> ExpertRows:
     data, tokens = hidden.data, hidden.data.shape[0]
-    rows = data.new_empty(tokens * top_k, experts.hidden_size, dtype=dtype or _usual_dtype(hidden))
-    return ExpertRows(rows, data.new_empty(tokens, top_k, dtype=torch.int32))
+    rows = allocate(data, (tokens * top_k, experts.hidden_size), dtype or _usual_dtype(hidden))
+    return ExpertRows(rows, allocate(data, (tokens, top_k), torch.int32))
 
 
 def _usual_dtype(hidden: Hidden) -> torch.dtype:
